@@ -43,9 +43,15 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = commands.add_parser("serve", help="run the service")
     _add_model_options(serve)
-    serve.add_argument("--store", metavar="FILE", help="the SQLite file (default: compaction.db)")
+    serve.add_argument("--store", metavar="FILE_OR_POSTGRES_URL", help="default: compaction.db")
     serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", type=int, help="the gRPC port (default: 50051; 0 picks one)")
+    serve.add_argument(
+        "--http-port",
+        type=int,
+        help="for the OpenAI and Anthropic endpoints (default: off; 0 picks one)",
+    )
+    serve.add_argument("--metrics-port", type=int, help="for Prometheus (default: off)")
     serve.add_argument("--strategy", metavar="FILE_OR_PRESET", help="for rollouts that name none")
     serve.add_argument("vllm_args", nargs="*", metavar="-- VLLM_ARG", help="for --engine vllm")
 
