@@ -2,7 +2,7 @@
 
 from compaction.client.aio import AsyncClient, AsyncConversation, AsyncRollout
 from compaction.client.sync import Client, Conversation, Rollout
-from compaction.client.traces import Group, RolloutInfo, Span, Trace
+from compaction.client.traces import Group, Image, RolloutInfo, Span, Trace
 from compaction.client.views import Boundary, Call, Reply
 from compaction.core.errors import (
     CompactionError,
@@ -18,12 +18,14 @@ from compaction.core.errors import (
     LogprobModeError,
     NotFoundError,
     RequestTimeoutError,
+    RewriteRefusedError,
     RolloutExistsError,
     RolloutFinishedError,
     SettingsMismatchError,
     StepFailedError,
     StoreFailedError,
     TemplateRefusedError,
+    UnauthenticatedError,
     UnavailableError,
 )
 from compaction.core.flags import reject_history_flags
@@ -45,12 +47,14 @@ __all__ = [
     "GroupClosedError",
     "HistoryFlagError",
     "IdReusedError",
+    "Image",
     "InvalidRequestError",
     "LimitExceededError",
     "LogprobModeError",
     "NotFoundError",
     "Reply",
     "RequestTimeoutError",
+    "RewriteRefusedError",
     "Rollout",
     "RolloutExistsError",
     "RolloutFinishedError",
@@ -61,6 +65,7 @@ __all__ = [
     "StoreFailedError",
     "TemplateRefusedError",
     "Trace",
+    "UnauthenticatedError",
     "UnavailableError",
     "reject_history_flags",
 ]

@@ -13,7 +13,7 @@ from transformers import (
 
 from compaction import Client, RolloutFinishedError
 from compaction import v1 as pb
-from compaction.api.server import serving_in_thread
+from compaction.embedded import serving_in_thread
 from tests.support import forcing
 from tests.support.forcing import TOLERANCE, play, trace_error
 from tests.support.models import SMOL, tokenizer_file

@@ -113,8 +113,7 @@ def test_a_reply_that_fails_a_check_fails_the_call_and_stores_nothing(qwen, spoi
     [
         (Say(status=400), EngineFailedError),
         (Say(status=500), EngineFailedError),
-        (Say(status=503), UnavailableError),
-        (Say(spoil=choice(finish_reason="abort")), UnavailableError),
+        (Say(status=502), UnavailableError),
     ],
 )
 def test_an_engine_that_is_away_is_told_from_one_that_fails(qwen, say, error):

@@ -1,6 +1,5 @@
 """The gRPC door: bytes to requests, and errors to statuses."""
 
-import logging
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NoReturn
@@ -16,8 +15,6 @@ from compaction.core.errors import DOMAIN, STREAM_OPEN, CompactionError, Invalid
 from compaction.service.service import Service
 from compaction.v1 import service_pb2
 
-logger = logging.getLogger(__name__)
-
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["CompactionService"]
 # A status travels twice in the trailers, percent-encoded, and clients drop trailers past 8 KiB.
 _MESSAGE_BYTES = 1400
@@ -31,28 +28,28 @@ def handlers(service: Service) -> grpc.GenericRpcHandler:
     for rpc in SERVICE.methods:
         method = getattr(service, re.sub(r"(?<=.)([A-Z])", r"_\1", rpc.name).lower())
         kind = message_factory.GetMessageClass(rpc.input_type)
-        found[rpc.name] = (_streaming if rpc.server_streaming else _unary)(method, kind)
+        found[rpc.name] = (_streaming if rpc.server_streaming else _unary)(method, kind, service)
     return grpc.method_handlers_generic_handler(SERVICE.full_name, found)
 
 
-def _unary(method: Callable[[Any], Any], kind: type[Message]) -> Any:
+def _unary(method: Callable[[Any], Any], kind: type[Message], service: Service) -> Any:
     async def handle(data: bytes, context: RpcContext) -> Any:
         try:
             return await method(_parse(kind, data))
         except Exception as error:
-            await _abort(context, error)
+            await abort(context, service.metrics.failed(error))
 
     return grpc.unary_unary_rpc_method_handler(handle, response_serializer=_serialize)
 
 
-def _streaming(method: Callable[[Any], Any], kind: type[Message]) -> Any:
+def _streaming(method: Callable[[Any], Any], kind: type[Message], service: Service) -> Any:
     async def handle(data: bytes, context: RpcContext) -> AsyncIterator[Message]:
         try:
             await context.send_initial_metadata(((STREAM_OPEN, "1"),))
             async for response in method(_parse(kind, data)):
                 yield response
         except Exception as error:
-            await _abort(context, error)
+            await abort(context, service.metrics.failed(error))
 
     return grpc.unary_stream_rpc_method_handler(handle, response_serializer=_serialize)
 
@@ -85,10 +82,7 @@ def _unknown_fields(message: Message) -> Iterator[str]:
                 yield from _unknown_fields(child)
 
 
-async def _abort(context: RpcContext, error: Exception) -> NoReturn:
-    if not isinstance(error, CompactionError):
-        logger.error("A request failed", exc_info=error)
-        error = CompactionError(f"A fault in the service ({type(error).__name__}); see its log.")
+async def abort(context: RpcContext, error: CompactionError) -> NoReturn:
     detail = any_pb2.Any()
     detail.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN))
     text = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")

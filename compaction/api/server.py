@@ -1,22 +1,29 @@
-"""Runs the service behind a gRPC port, with health checking and reflection."""
+"""Runs the service behind its doors: gRPC with health checking and reflection, and HTTP."""
 
 import asyncio
-import concurrent.futures
-import threading
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import logging
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 import grpc
-import uvloop
+from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from compaction import v1 as pb
+from compaction.api import http, metrics
+from compaction.api.access import Access
 from compaction.api.grpc import SERVICE, handlers
-from compaction.core.errors import InvalidRequestError
+from compaction.service.service import Service
 from compaction.service.startup import open_service
 
-_GRACE_SECONDS = 2
+logger = logging.getLogger(__name__)
+
+# With the grace, this fits the 30 s that Kubernetes gives a pod by default.
+_DRAIN_SECONDS, _GRACE_SECONDS = 25, 2
+_BACKLOG = 4096
 _OPTIONS = {
     # By default a second server on the port would silently take half of the connections.
     "grpc.so_reuseport": 0,
@@ -33,60 +40,64 @@ _OPTIONS = {
 
 
 @asynccontextmanager
-async def serving(config: pb.ServerConfig) -> AsyncIterator[str]:
-    """Yields the address once it takes requests."""
-    async with open_service(config) as service:
-        size = {"grpc.max_receive_message_length": service.limits.values.message_bytes}
-        server = grpc.aio.server(options=list((_OPTIONS | size).items()))
-        server.add_generic_rpc_handlers([handlers(service)])
-        checker = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-        names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
-        address = _bind(server, config)
+async def serving(config: pb.ServerConfig, module: Any = None) -> AsyncIterator[str]:
+    """Yields the gRPC address once it takes requests, and drains on the way out."""
+    access = Access(config)
+    async with open_service(config, module) as service, AsyncExitStack() as stack:
+        doors = await _open_http(config, service, access, stack)
+        server, checker = _grpc_server(service, access)
+        address = access.listen(server, config.port if config.HasField("port") else 50051)
         await server.start()
         try:
             await checker.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
             yield address
         finally:
+            seconds = config.drain_seconds if config.HasField("drain_seconds") else _DRAIN_SECONDS
             await checker.enter_graceful_shutdown()
+            # This takes no new request, and tells clients to connect again, perhaps elsewhere.
+            closing = asyncio.create_task(server.stop(seconds + _GRACE_SECONDS))
+            for door in doors:
+                await door.stop()
+            await service.drain(seconds)
             await service.stop()
-            await server.stop(_GRACE_SECONDS)
+            await asyncio.gather(server.stop(_GRACE_SECONDS), closing)
 
 
-@contextmanager
-def serving_in_thread(config: pb.ServerConfig) -> Iterator[str]:
-    """`serving`, for a program that is not async."""
-    ready: concurrent.futures.Future[str] = concurrent.futures.Future()
-    done: concurrent.futures.Future[None] = concurrent.futures.Future()
+def _grpc_server(service: Service, access: Access) -> tuple[grpc.aio.Server, Any]:
+    size = {"grpc.max_receive_message_length": service.limits.values.message_bytes}
+    options = list((_OPTIONS | size).items())
+    server = grpc.aio.server(options=options, interceptors=access.interceptors())
+    server.add_generic_rpc_handlers([handlers(service)])
+    checker = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    return server, checker
 
-    async def run() -> None:
+
+async def _open_http(
+    config: pb.ServerConfig, service: Service, access: Access, stack: AsyncExitStack
+) -> list[web.TCPSite]:
+    async def listen(app: web.Application, port: int, tls: ssl.SSLContext | None) -> web.TCPSite:
+        # A handler is cancelled when its client hangs up: that is how a lost reply is noticed.
+        runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=_GRACE_SECONDS
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        site = web.TCPSite(runner, access.host, port, ssl_context=tls, backlog=_BACKLOG)
         try:
-            async with serving(config) as address:
-                ready.set_result(address)
-                await asyncio.wrap_future(done)
-        except Exception as error:
-            if ready.done():
-                raise
-            ready.set_exception(error)
+            await site.start()
+        except OSError:
+            raise access.cannot_listen(port) from None
+        return site
 
-    thread = threading.Thread(target=uvloop.run, args=(run(),), name="compaction", daemon=True)
-    thread.start()
-    try:
-        yield ready.result()
-    finally:
-        done.set_result(None)
-        if ready.done():
-            thread.join()
-
-
-def _bind(server: grpc.aio.Server, config: pb.ServerConfig) -> str:
-    host = config.host or "127.0.0.1"
-    host = f"[{host.strip('[]')}]" if ":" in host else host
-    port = config.port if config.HasField("port") else 50051
-    if port > 65535:  # gRPC would take it modulo 65536.
-        raise InvalidRequestError(f"The port is {port}; it must be at most 65535.")
-    try:
-        return f"{host}:{server.add_insecure_port(f'{host}:{port}')}"
-    except RuntimeError:
-        raise InvalidRequestError(f"Cannot listen on {host}:{port}. Is the port in use?") from None
+    if config.HasField("metrics_port"):
+        site = await listen(metrics.application(service), config.metrics_port, None)
+        logger.info("Metrics: %s/metrics", site.name)
+    if not config.HasField("http_port"):
+        return []
+    site = await listen(http.application(service), config.http_port, access.tls)
+    service.http = pb.HttpAccess(url=config.http_url.rstrip("/"), port=site.port)
+    logger.info("OpenAI and Anthropic endpoints: %s", site.name)
+    return [site]

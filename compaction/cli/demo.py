@@ -13,10 +13,10 @@ from transformers.utils.logging import disable_progress_bar
 
 from compaction import Call, Client
 from compaction import v1 as pb
-from compaction.api.server import serving_in_thread
 from compaction.chat.files import read_model
 from compaction.chat.model import ChatModel
 from compaction.core.context import entries_of
+from compaction.embedded import serving_in_thread
 from compaction.engines.local import load_model, teacher_force
 from compaction.show.terminal import trace_panel
 from compaction.show.text import printable

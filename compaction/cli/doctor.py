@@ -8,8 +8,9 @@ import uvloop
 from compaction import v1 as pb
 from compaction.chat.report import report
 from compaction.cli.config import load_config
+from compaction.service.engine_setup import open_engine
 from compaction.service.pins import Pins
-from compaction.service.startup import check_config, load_model, open_engine
+from compaction.service.startup import check_config, load_model
 
 
 def run(arguments: argparse.Namespace) -> int:

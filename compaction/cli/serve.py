@@ -2,21 +2,37 @@
 
 import argparse
 import asyncio
+import json
 import logging
 import signal
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import uvloop
 
 from compaction import v1 as pb
 from compaction.api.server import serving
 from compaction.cli.config import load_config
+from compaction.core.errors import InvalidRequestError
 
 
 def run(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments)
+    if config.log_format not in ("", "text", "json"):
+        raise InvalidRequestError("log_format is text or json.")
+    if config.log_format == "json":
+        for handler in logging.getLogger().handlers:
+            handler.setFormatter(_JsonLines())
     logging.getLogger("compaction").setLevel(logging.INFO)
-    uvloop.run(_serve(load_config(arguments)))
+    uvloop.run(_serve(config))
     return 0
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {"time": time, "level": record.levelname, "logger": record.name}
+        return json.dumps(fields | {"message": super().format(record)})
 
 
 async def _serve(config: pb.ServerConfig) -> None:

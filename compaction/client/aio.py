@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, Unpack
 
 import grpc
@@ -10,22 +10,28 @@ import grpc
 from compaction import v1 as pb
 from compaction.client import requests
 from compaction.client.handles import ConversationBase, RolloutBase, require_member
+from compaction.client.replicas import Addresses, Replicas, Tls
 from compaction.client.requests import PAGE_SIZE, build
 from compaction.client.state import Ledger, Reading
-from compaction.client.traces import Group, RolloutDetails, RolloutInfo, Trace
-from compaction.client.transport import ADDRESS, CHANNEL_OPTIONS, RETRY_SECONDS, Retry
+from compaction.client.traces import Group, RolloutDetails, RolloutInfo, Trace, fresh_group
+from compaction.client.transport import ADDRESS, RETRY_SECONDS
+from compaction.client.versions import MinVersion
 from compaction.client.views import Call, Reply
 from compaction.core.errors import GroupClosedError, RolloutExistsError, RolloutFinishedError
-from compaction.v1.service_pb2_grpc import CompactionServiceStub
 
 
 class AsyncClient:
     """Make it inside the event loop that uses it."""
 
-    def __init__(self, address: str = ADDRESS, *, retry_seconds: float = RETRY_SECONDS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = CompactionServiceStub(self._channel)  # type: ignore[no-untyped-call]
-        self._retry_seconds = retry_seconds
+    def __init__(
+        self,
+        address: Addresses = ADDRESS,
+        *,
+        token: str | None = None,
+        tls: Tls = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        self._replicas = Replicas(grpc.aio, address, token, tls, retry_seconds)
 
     async def __aenter__(self) -> Self:
         return self
@@ -34,14 +40,15 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._replicas.channels:
+            await channel.close()
 
     async def start_rollout(
         self, rollout_id: str | None = None, **options: Unpack[requests.StartOptions]
     ) -> "AsyncRollout":
         request = requests.start(rollout_id, options)
-        settings = (await self._send("StartRollout", request)).settings
-        return AsyncRollout(self, Ledger(request.rollout_id, settings.clock), settings)
+        started = await self._send("StartRollout", request)
+        return AsyncRollout(self, Ledger(request.rollout_id, started.settings.clock), started)
 
     async def resume_rollout(
         self, rollout_id: str, *, call_id: str | None = None
@@ -51,7 +58,7 @@ class AsyncClient:
         ledger = Ledger.resumed(found, call_id, calls)
         for line in ledger.named.values():
             line.last_reply = (await self.get_call(rollout_id, line.heads[-1])).reply
-        return AsyncRollout(self, ledger, found.settings)
+        return AsyncRollout(self, ledger, found)
 
     async def fail_rollout(
         self,
@@ -92,10 +99,13 @@ class AsyncClient:
         skip_deleted: bool = False,
         rank: int = 0,
         world_size: int = 1,
+        min_version: MinVersion = None,
     ) -> AsyncIterator[Group]:
         place = {"run": run, "cursor": cursor, "rank": rank, "world_size": world_size}
         reading = Reading(groups=True, follow=follow, skip_deleted=skip_deleted, **place)
-        return (Group(whole) async for whole in self._read(reading))
+        return (
+            one async for whole in self._read(reading) for one in fresh_group(whole, min_version)
+        )
 
     async def get_traces(self, rollout_id: str) -> list[Trace]:
         return [
@@ -130,10 +140,29 @@ class AsyncClient:
         request = requests.delete(run, rollout_ids, finished_before)
         return int((await self._send("DeleteRollouts", request)).deleted)
 
+    async def set_weight_version(self, version: int | str) -> None:
+        await self._send("UpdateEngines", requests.weight_version(version))
+
+    @asynccontextmanager
+    async def updating_weights(self, version: int | str) -> AsyncIterator[None]:
+        done = requests.weight_version(version)
+        await self._send("UpdateEngines", pb.UpdateEnginesRequest(updating=True))
+        yield
+        await self._send("UpdateEngines", done)
+
+    async def add_engines(self, urls: str | Iterable[str]) -> None:
+        await self._send("UpdateEngines", requests.engines("add_urls", urls))
+
+    async def remove_engines(self, urls: str | Iterable[str]) -> None:
+        await self._send("UpdateEngines", requests.engines("remove_urls", urls))
+
+    async def list_engines(self) -> list[str]:
+        return list((await self._send("UpdateEngines", pb.UpdateEnginesRequest())).urls)
+
     async def _read(self, reading: Reading) -> AsyncIterator[list[Trace]]:
-        retry = Retry(self._retry_seconds)
+        retry = self._replicas.retry()
         while True:
-            stream = self._stub.ListTraces(reading.restart())
+            stream = self._replicas.call("ListTraces", reading.restart(), retry)
             try:
                 async for message in stream:
                     retry.reset()
@@ -158,10 +187,11 @@ class AsyncClient:
             request.page_token = page.next_page_token
 
     async def _send(self, rpc: str, request: Any, timeout: float | None = None) -> Any:
-        retry = Retry(self._retry_seconds, timeout)
+        retry = self._replicas.retry(timeout)
         while True:
             try:
-                return await getattr(self._stub, rpc)(request, timeout=retry.timeout())
+                response = await self._replicas.call(rpc, request, retry)
+                return self._replicas.answered(request, retry, response)
             except grpc.RpcError as failure:
                 await asyncio.sleep(retry.pause_after(failure))
 

@@ -7,7 +7,7 @@ from compaction.client import requests
 from compaction.client.state import Ledger, Line
 from compaction.client.traces import RolloutInfo
 from compaction.client.views import Reply
-from compaction.core.errors import RolloutExistsError
+from compaction.core.errors import InvalidRequestError, RolloutExistsError
 
 C = TypeVar("C")
 
@@ -25,10 +25,31 @@ class ConversationBase(Generic[C]):
 class RolloutBase(ConversationBase[C]):
     """A rollout is also its own main conversation."""
 
-    def __init__(self, client: C, ledger: Ledger, settings: pb.RolloutSettings) -> None:
+    def __init__(
+        self, client: C, ledger: Ledger, found: pb.StartRolloutResponse | pb.GetRolloutResponse
+    ) -> None:
         super().__init__(client, ledger.line(""))
-        self._ledger = ledger
-        self.rollout_id, self.settings = ledger.rollout_id, settings
+        self._ledger, self._access = ledger, found.http
+        self.rollout_id, self.settings = ledger.rollout_id, found.settings
+
+    @property
+    def openai_base_url(self) -> str:
+        return f"{self._http.url}/v1"
+
+    @property
+    def anthropic_base_url(self) -> str:
+        return self._http.url
+
+    @property
+    def api_key(self) -> str:
+        """It can generate in this rollout, and do nothing else."""
+        return self._http.api_key
+
+    @property
+    def _http(self) -> pb.HttpAccess:
+        if not self._access.url:
+            raise InvalidRequestError("The server has no HTTP endpoints. Serve with --http-port.")
+        return self._access
 
     def _finish_request(
         self, reward: float | None, options: requests.FinishOptions

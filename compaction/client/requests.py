@@ -29,6 +29,8 @@ class StartOptions(TypedDict, total=False):
     strategy: StrategyLike | None
     sampling: Mapping[str, Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    lora: str | None
+    refuse_rewrites: bool | None
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -38,6 +40,7 @@ class GenerateOptions(TypedDict, total=False):
     summary: str | None
     tools: Tools | None
     max_tokens: int | None
+    stop: Sequence[str] | None
     call_id: str | None
 
 
@@ -68,6 +71,8 @@ def start(rollout_id: str | None, options: StartOptions) -> pb.StartRolloutReque
         run=options.get("run"),
         group_id=options.get("group_id"),
         group_size=options.get("group_size"),
+        lora=options.get("lora"),
+        refuse_rewrites=options.get("refuse_rewrites"),
         tools_json=_json(options.get("tools") or None, "tools"),
         strategy=None if strategy is None else to_strategy(strategy),
         sampling=None if sampling is None else to_sampling(sampling),
@@ -94,6 +99,7 @@ def generate(
         tools_json=_json(options.get("tools"), "tools"),
         summary=options.get("summary"),
         max_tokens=options.get("max_tokens"),
+        stop=_listed(options.get("stop") or ()),
     )
 
 
@@ -123,6 +129,20 @@ def delete(
     return build(
         pb.DeleteRolloutsRequest, run=run, rollout_ids=ids, finished_before=finished_before
     )
+
+
+def weight_version(version: int | str) -> pb.UpdateEnginesRequest:
+    if not isinstance(version, int | np.integer | str):
+        raise InvalidRequestError(f"A weight version is an integer or a string, not {version!r}.")
+    return build(pb.UpdateEnginesRequest, weight_version=str(version))
+
+
+def engines(field: str, urls: str | Iterable[str]) -> pb.UpdateEnginesRequest:
+    return build(pb.UpdateEnginesRequest, **{field: _listed(urls)})
+
+
+def _listed(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _require_known(options: Mapping[str, object], kind: type) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Self, Unpack
 
 import grpc
@@ -10,23 +10,29 @@ import grpc
 from compaction import v1 as pb
 from compaction.client import requests
 from compaction.client.handles import ConversationBase, RolloutBase, require_member
+from compaction.client.replicas import Addresses, Replicas, Tls
 from compaction.client.requests import PAGE_SIZE, build
 from compaction.client.state import Ledger, Reading
-from compaction.client.traces import Group, RolloutDetails, RolloutInfo, Trace
-from compaction.client.transport import ADDRESS, CHANNEL_OPTIONS, RETRY_SECONDS, Retry
+from compaction.client.traces import Group, RolloutDetails, RolloutInfo, Trace, fresh_group
+from compaction.client.transport import ADDRESS, RETRY_SECONDS
+from compaction.client.versions import MinVersion
 from compaction.client.views import Call, Reply
 from compaction.core.errors import GroupClosedError, RolloutExistsError, RolloutFinishedError
-from compaction.v1.service_pb2_grpc import CompactionServiceStub
 
 
 class Client:
     """Safe to share between threads. While the service is away, a request is sent again for up
     to `retry_seconds`."""
 
-    def __init__(self, address: str = ADDRESS, *, retry_seconds: float = RETRY_SECONDS) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = CompactionServiceStub(self._channel)  # type: ignore[no-untyped-call]
-        self._retry_seconds = retry_seconds
+    def __init__(
+        self,
+        address: Addresses = ADDRESS,
+        *,
+        token: str | None = None,
+        tls: Tls = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        self._replicas = Replicas(grpc, address, token, tls, retry_seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -35,14 +41,15 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._replicas.channels:
+            channel.close()
 
     def start_rollout(
         self, rollout_id: str | None = None, **options: Unpack[requests.StartOptions]
     ) -> "Rollout":
         request = requests.start(rollout_id, options)
-        settings = self._send("StartRollout", request).settings
-        return Rollout(self, Ledger(request.rollout_id, settings.clock), settings)
+        started = self._send("StartRollout", request)
+        return Rollout(self, Ledger(request.rollout_id, started.settings.clock), started)
 
     def resume_rollout(self, rollout_id: str, *, call_id: str | None = None) -> "Rollout":
         """Goes on from the last committed call, or from `call_id`, the last that was acted on."""
@@ -51,7 +58,7 @@ class Client:
         ledger = Ledger.resumed(found, call_id, calls)
         for line in ledger.named.values():
             line.last_reply = self.get_call(rollout_id, line.heads[-1]).reply
-        return Rollout(self, ledger, found.settings)
+        return Rollout(self, ledger, found)
 
     def fail_rollout(
         self,
@@ -93,10 +100,11 @@ class Client:
         skip_deleted: bool = False,
         rank: int = 0,
         world_size: int = 1,
+        min_version: MinVersion = None,
     ) -> Iterator[Group]:
         place = {"run": run, "cursor": cursor, "rank": rank, "world_size": world_size}
         reading = Reading(groups=True, follow=follow, skip_deleted=skip_deleted, **place)
-        return (Group(whole) for whole in self._read(reading))
+        return (one for whole in self._read(reading) for one in fresh_group(whole, min_version))
 
     def get_traces(self, rollout_id: str) -> list[Trace]:
         """One rollout's traces, for inspection. An open one is read as if it finished now."""
@@ -128,10 +136,31 @@ class Client:
         request = requests.delete(run, rollout_ids, finished_before)
         return int(self._send("DeleteRollouts", request).deleted)
 
+    def set_weight_version(self, version: int | str) -> None:
+        self._send("UpdateEngines", requests.weight_version(version))
+
+    @contextmanager
+    def updating_weights(self, version: int | str) -> Iterator[None]:
+        """New generations wait until the block ends. If it raises, nobody knows what the engines
+        hold, so they go on waiting until a version is set."""
+        done = requests.weight_version(version)
+        self._send("UpdateEngines", pb.UpdateEnginesRequest(updating=True))
+        yield
+        self._send("UpdateEngines", done)
+
+    def add_engines(self, urls: str | Iterable[str]) -> None:
+        self._send("UpdateEngines", requests.engines("add_urls", urls))
+
+    def remove_engines(self, urls: str | Iterable[str]) -> None:
+        self._send("UpdateEngines", requests.engines("remove_urls", urls))
+
+    def list_engines(self) -> list[str]:
+        return list(self._send("UpdateEngines", pb.UpdateEnginesRequest()).urls)
+
     def _read(self, reading: Reading) -> Iterator[list[Trace]]:
-        retry = Retry(self._retry_seconds)
+        retry = self._replicas.retry()
         while True:
-            stream = self._stub.ListTraces(reading.restart())
+            stream = self._replicas.call("ListTraces", reading.restart(), retry)
             try:
                 for message in stream:
                     retry.reset()
@@ -156,10 +185,11 @@ class Client:
             request.page_token = page.next_page_token
 
     def _send(self, rpc: str, request: Any, timeout: float | None = None) -> Any:
-        retry = Retry(self._retry_seconds, timeout)
+        retry = self._replicas.retry(timeout)
         while True:
             try:
-                return getattr(self._stub, rpc)(request, timeout=retry.timeout())
+                response = self._replicas.call(rpc, request, retry)
+                return self._replicas.answered(request, retry, response)
             except grpc.RpcError as failure:
                 time.sleep(retry.pause_after(failure))
 

@@ -1,5 +1,6 @@
 """Views of what a trainer reads: rollouts, their traces, and groups."""
 
+import io
 import json
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from compaction import v1 as pb
+from compaction.client import versions
 from compaction.client.views import Boundary, Field, Generation, Ids, Logprobs, View, to_ids
 from compaction.core.advantages import Baseline, advantages
 
@@ -21,6 +23,19 @@ class Span(Generation):
     reward = Field[float | None]()
 
     def __init__(self, proto: pb.Span) -> None:
+        self.proto = proto
+
+
+class Image(View):
+    """Its expanded placeholder is token_ids[start:end]. `data` is the file as it was sent."""
+
+    _shown = ("start", "end")
+    data = Field[bytes]()
+    digest = Field[bytes]()
+    start = Field[int]()
+    end = Field[int]()
+
+    def __init__(self, proto: pb.PlacedImage) -> None:
         self.proto = proto
 
 
@@ -89,6 +104,20 @@ class Trace(RolloutInfo):
                 logprobs[span.start : span.end] = np.frombuffer(span.logprobs, "<f4")
         return logprobs
 
+    @cached_property
+    def images(self) -> list[Image]:
+        return [Image(image) for image in self._trace.images]
+
+    @cached_property
+    def routed_experts(self) -> npt.NDArray[np.integer[Any]] | None:
+        """Tokens by layers by top-k, for every token but the last. None unless asked for."""
+        pieces = [np.load(io.BytesIO(piece)) for piece in self._trace.routed_experts]
+        return np.concatenate(pieces) if pieces else None
+
+    @property
+    def oldest_version(self) -> int | None:
+        return versions.oldest([self._trace])
+
     @property
     def _trace(self) -> pb.Trace:
         return self.proto.trace
@@ -107,5 +136,18 @@ class Group(View):
         self.traces = [trace for trace in traces if trace.trace_count]
         self.complete = len(self.rewards) >= last.group_size and None not in self.rewards.values()
 
+    @property
+    def oldest_version(self) -> int | None:
+        return versions.oldest(trace.proto.trace for trace in self.traces)
+
     def advantages(self, baseline: Baseline = "mean", scale: bool = False) -> dict[str, float]:
         return advantages(self.rewards, baseline, scale)
+
+
+def fresh_group(traces: list[Trace], least: versions.MinVersion) -> list[Group]:
+    """The group, or nothing if it is stale. It goes whole, so that no baseline is skewed."""
+    group = Group(traces)
+    if least is None or not group.traces:
+        return [group]
+    name = group.group_id or traces[0].rollout_id
+    return [group] if versions.is_fresh(name, group.oldest_version, least) else []

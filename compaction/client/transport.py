@@ -1,4 +1,4 @@
-"""Channel settings, errors off the wire, and when to try again."""
+"""Errors off the wire, and when to try again."""
 
 import logging
 import random
@@ -15,17 +15,6 @@ logger = logging.getLogger("compaction.client")
 
 ADDRESS = "127.0.0.1:50051"
 RETRY_SECONDS = 600.0
-CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    # A generation can be silent for hours. Pings keep proxies from cutting it, and find dead peers.
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.keepalive_timeout_ms", 60_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    # gRPC's own wait between reconnections grows to two minutes, and is shared by the process.
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 2_000),
-    ("grpc.use_local_subchannel_pool", 1),
-]
 
 # The service gives each of its errors a reason, so a status without one is gRPC's own.
 _BY_CODE: dict[grpc.StatusCode, type[errors.CompactionError]] = {
@@ -57,8 +46,9 @@ def _was_open(failure: Any) -> bool:
 class Retry:
     """The attempts at one request. Every RPC is idempotent, so all are tried again."""
 
-    def __init__(self, retry_seconds: float, timeout: float | None = None) -> None:
-        self._retry_seconds = retry_seconds
+    def __init__(self, retry_seconds: float, timeout: float | None, replicas: int) -> None:
+        self._retry_seconds, self._replicas = retry_seconds, replicas
+        self.failures = 0
         # gRPC takes a deadline that overflows its clock as already past.
         self._deadline = None if timeout is None else time.monotonic() + min(timeout, 10**8)
         self.reset()
@@ -74,6 +64,9 @@ class Retry:
     def pause_after(self, failure: grpc.RpcError) -> float:
         """How long to wait before the next attempt. Raises if there is to be none."""
         error, now = typed_error(failure), time.monotonic()
+        self.failures += 1
+        if isinstance(error, errors.UnavailableError) and self.failures % self._replicas:
+            return 0  # There is another replica to try first.
         if not isinstance(error, errors.UnavailableError) or not self._retry_seconds:
             raise error from None
         # An attempt that lived for long reached a working service, so this is a new outage.

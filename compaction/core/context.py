@@ -74,14 +74,17 @@ def tools_of(holder: pb.History | pb.Call | pb.CompactAndGenerateRequest) -> str
     return holder.tools_json if holder.HasField("tools_json") else None
 
 
-def _with_reply(history: History, record: pb.CallRecord) -> History:
-    reply = record.call.reply
-    begun = history[-1].token_ids if record.goes_on else b""
-    entry = pb.Entry(
-        message=reply.message,
-        token_ids=begun + reply.token_ids,
+def reply_entry(record: pb.CallRecord, begun: bytes = b"") -> pb.Entry:
+    return pb.Entry(
+        message=record.call.reply.message,
+        token_ids=begun + record.call.reply.token_ids,
         opening=record.opening,
-        cut=reply.finish_reason == pb.FINISH_REASON_LENGTH,
+        cut=record.call.reply.finish_reason == pb.FINISH_REASON_LENGTH,
         written=record.written,
     )
-    return (*(history[:-1] if record.goes_on else history), entry)
+
+
+def _with_reply(history: History, record: pb.CallRecord) -> History:
+    if record.goes_on:
+        return (*history[:-1], reply_entry(record, history[-1].token_ids))
+    return (*history, reply_entry(record))

@@ -46,6 +46,14 @@ class GroupClosedError(CompactionError):
     reason, code = "GROUP_CLOSED", "FAILED_PRECONDITION"
 
 
+class RewriteRefusedError(CompactionError):
+    reason, code = "REWRITE_REFUSED", "FAILED_PRECONDITION"
+
+
+class UnauthenticatedError(CompactionError):
+    reason, code = "UNAUTHENTICATED", "UNAUTHENTICATED"
+
+
 class SettingsMismatchError(CompactionError):
     reason, code = "SETTINGS_MISMATCH", "FAILED_PRECONDITION"
 

@@ -22,6 +22,7 @@ DEFAULTS = pb.Limits(
     idle_seconds=2 * 3600,
     calls_in_flight=4096,
     tokens_in_flight=128 * 2**20,
+    calls_waiting=16_384,
 )
 
 

@@ -21,6 +21,7 @@ def build_trace(
         boundary=first.boundary if first.HasField("boundary") else None,
         conversation_id=first.conversation_id,
         conversation_name=first.conversation_name,
+        routed_experts=[rows for call in path for rows in call.routed_experts],
     )
 
 
@@ -38,3 +39,10 @@ def _span(call: pb.Call, trained: bool, rewards: Mapping[str, float]) -> pb.Span
         weight_versions=call.weight_versions,
         reward=rewards.get(call.call_id),
     )
+
+
+def what_changed(rewrite: pb.Boundary) -> str:
+    changes = ["the tools"] * rewrite.tools_changed
+    if rewrite.HasField("first_changed_message"):
+        changes.append(f"the history from message {rewrite.first_changed_message}")
+    return " and ".join(changes) or "the history"

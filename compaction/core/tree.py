@@ -7,6 +7,8 @@ from compaction import v1 as pb
 
 # In the id of every summary, and of no other call.
 SUMMARY_SUFFIX = "#summary"
+# Ends the id of every action that came over HTTP. The service knows whether it was delivered.
+HTTP_SUFFIX = "#http"
 
 
 class Node(NamedTuple):
@@ -61,3 +63,12 @@ def chains(nodes: Sequence[Node], trained_ids: Collection[str]) -> list[list[Nod
         while chain and chain[-1].call_id not in trained_ids:
             chain.pop()
     return [chain for chain in found if chain]
+
+
+def descendants(nodes: Sequence[Node], number: int) -> set[int]:
+    """With the call itself."""
+    found = {number}
+    for node in nodes:
+        if node.parent in found:
+            found.add(node.number)
+    return found

@@ -2,16 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy.typing as npt
 
 from compaction import v1 as pb
-from compaction.core.errors import EngineFailedError
+from compaction.core.errors import EngineFailedError, UnavailableError
 from compaction.core.tokens import Prompt
 
 # vLLM writes this for minus infinity and NaN.
 _NOT_A_LOGPROB = -9999.0
 # Rounding can put a certain token's logprob a hair above 0. More than that is a logit.
 _ROUNDING = 1e-4
+
+
+# The finish reason of a generation that the engine broke off, as it does for a weight update.
+ABORTED = pb.FINISH_REASON_UNSPECIFIED
+
+
+class PausedError(UnavailableError):
+    """The engine is there, but takes no work for now."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +31,22 @@ class Sample:
     finish_reason: pb.FinishReason
     logprob_mode: pb.LogprobMode
     weight_versions: Sequence[pb.WeightVersion] = ()
+    # Tokens by layers by top-k: from the job's `experts_from` up to the last token but one.
+    routed_experts: npt.NDArray[Any] | None = None
 
 
 class Job(NamedTuple):
     """What a generation is for."""
 
-    # Generations with the same one share prefixes.
-    affinity: str
-    purpose: pb.Purpose
+    # Generations of one rollout share prefixes, and so do the first ones of a group.
+    rollout_id: str = ""
+    group_id: str = ""
+    purpose: pb.Purpose = pb.PURPOSE_ACTION
+    lora: str = ""
+    # Changes when the trainer says that the weights have.
+    epoch: str = ""
+    # The routing of the prompt's tokens before this one is already recorded.
+    experts_from: int = 0
 
 
 class Engine(Protocol):
@@ -54,13 +72,13 @@ def check_sample(sample: Sample, sampling: pb.Sampling, vocab_size: int) -> None
 
 def _problem(sample: Sample, sampling: pb.Sampling, vocab_size: int) -> str:
     ids, logprobs = sample.token_ids, sample.logprobs
-    if not ids:
+    if not ids and sample.finish_reason != ABORTED:
         return "no tokens"
     if len(ids) != len(logprobs):
         return f"{len(ids)} token ids but {len(logprobs)} logprobs"
     if len(ids) > sampling.max_tokens:
         return f"{len(ids)} tokens where at most {sampling.max_tokens} were asked for"
-    if min(ids) < 0 or max(ids) >= vocab_size:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
         return f"a token id outside the vocabulary of {vocab_size}"
     if not all(_NOT_A_LOGPROB < logprob <= _ROUNDING for logprob in logprobs):
         return "a logprob that is not finite, or is above 0 (is --logprobs-mode set to logits?)"

@@ -41,8 +41,8 @@ def teacher_force(model: Any, token_ids: Sequence[int]) -> list[float]:
 class LocalEngine:
     """Generates for one call at a time, in a thread of its own."""
 
-    def __init__(self, name: str, decode: Callable[[Sequence[int]], str], vocab_size: int) -> None:
-        self._model, self._decode, self._vocab_size = load_model(name), decode, vocab_size
+    def __init__(self, model: Any, decode: Callable[[Sequence[int]], str], vocab_size: int) -> None:
+        self._model, self._decode, self._vocab_size = model, decode, vocab_size
         self._worker = ThreadPoolExecutor(1, "engine")
         config = self._model.config.get_text_config()
         self.window: int = getattr(config, "max_position_embeddings", None) or 2**31 - 1
@@ -52,8 +52,12 @@ class LocalEngine:
 
     async def check(self, sampling: pb.Sampling) -> None:
         """It reports whichever logprobs are asked for."""
+        if sampling.routed_experts:
+            raise InvalidRequestError("The in-process engine reports no routed experts.")
 
     async def generate(self, prompt: Prompt, sampling: pb.Sampling, job: Job) -> Sample:
+        if job.lora:
+            raise InvalidRequestError("The in-process engine serves no LoRA adapter.")
         cancelled = threading.Event()
         try:
             future = self._worker.submit(self._generate, prompt, sampling, cancelled)

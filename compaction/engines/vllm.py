@@ -13,16 +13,17 @@ from compaction import v1 as pb
 from compaction.core import sampling as sampling_rules
 from compaction.core.errors import EngineFailedError, InvalidRequestError, UnavailableError
 from compaction.core.tokens import Prompt
-from compaction.engines.engine import Job, Sample, check_sample
+from compaction.engines.engine import ABORTED, Job, PausedError, Sample, check_sample
+from compaction.engines.salt import Salt
 from compaction.engines.vllm_wire import COMPLETIONS, GENERATE, read_reply, request_body
 
 # vLLM closes idle connections after 5 s; reusing one just then fails the request.
 _KEEPALIVE_SECONDS = 3
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=60)
 # No reply says which logprob mode made it, and a restart can change the mode. A restart takes
-# longer than this, so after so long a silence the mode is found again.
+# longer than this, so after so long a silence the mode and the weights' version are found again.
 _TRUSTED_SECONDS = 10
-_AWAY = {429, 502, 503, 504}
+_AWAY = {429: PausedError, 502: UnavailableError, 503: PausedError, 504: UnavailableError}
 _NO_ROUTE = {403, 404, 405}
 
 
@@ -45,10 +46,9 @@ class _RefusedError(EngineFailedError):
 class VllmEngine:
     window = 0
 
-    def __init__(self, url: str, known: Known) -> None:
-        self._url, self._known = _parse_url(url), known
-        # An error or a log line must not show a password that the URL holds.
-        self._name = str(self._url.with_user(None))
+    def __init__(self, url: str, known: Known, reuse_prefix_cache: bool) -> None:
+        self._url, self._known, self._name = parse_url(url), known, public_url(url)
+        self._salt, self._epoch, self._reuse = Salt(), "", reuse_prefix_cache
         self._model, self._route = known.model, GENERATE
         self._mode = pb.LOGPROB_MODE_UNSPECIFIED
         self._trusted_until = 0.0
@@ -81,27 +81,43 @@ class VllmEngine:
         )
 
     async def check(self, sampling: pb.Sampling) -> None:
-        if time.monotonic() > self._trusted_until and sampling_rules.reshaping(sampling):
-            async with self._probing:
-                if time.monotonic() > self._trusted_until:
-                    await self._find_mode()
+        if sampling_rules.reshaping(sampling):
+            await self._refresh()
         sampling_rules.check_logprob_mode(sampling, self._mode)
 
     async def generate(self, prompt: Prompt, sampling: pb.Sampling, job: Job) -> Sample:
-        await self.check(sampling)
-        trusted = time.monotonic() <= self._trusted_until
-        sample = await self._sample(prompt, sampling)
-        if trusted and self._trusted_until:
-            self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
-        return sample
+        if job.epoch != self._epoch:
+            self._epoch, self._trusted_until = job.epoch, 0
+        while True:
+            await self._refresh()
+            sampling_rules.check_logprob_mode(sampling, self._mode)
+            salt = self._salt
+            sample = await self._sample(prompt, sampling, job)
+            if self._reuse or not salt.is_stale(sample):
+                return sample
 
     async def close(self) -> None:
         await self._session.close()
 
-    async def _sample(self, prompt: Prompt, sampling: pb.Sampling) -> Sample:
-        body = request_body(self._route, self._model, prompt, sampling)
+    async def _refresh(self) -> None:
+        """A paused engine answers the probe only once it has its new weights."""
+        if time.monotonic() > self._trusted_until:
+            async with self._probing:
+                if time.monotonic() > self._trusted_until:
+                    await (self._find_mode() if self._mode else self.connect())
+
+    async def _sample(self, prompt: Prompt, sampling: pb.Sampling, job: Job) -> Sample:
+        salt = self._salt
+        text = "" if self._reuse else salt.text + job.epoch
+        body = request_body(self._route, self._model, prompt, sampling, job, text)
         sample = read_reply(await self._request(self._route, body), prompt, self._mode)
         check_sample(sample, sampling, self._known.vocab_size)
+        if salt is self._salt:  # A late reply from older weights must not bring their salt back.
+            self._salt = salt.after(sample)
+        if sample.finish_reason == ABORTED:
+            self._trusted_until = 0
+        elif time.monotonic() <= self._trusted_until:
+            self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
         return sample
 
     async def _find_model(self) -> None:
@@ -129,7 +145,9 @@ class VllmEngine:
     async def _find_mode(self) -> None:
         """With top_k=1 the sampled token is certain, so only a processed logprob is 0."""
         sampling = sampling_rules.resolve(pb.Sampling(top_k=1, max_tokens=1))
-        sample = await self._sample(Prompt().extend(self._known.ids), sampling)
+        sample = await self._sample(Prompt().extend(self._known.ids), sampling, Job())
+        if not sample.logprobs:
+            raise PausedError(f"The engine at {self._name} is paused.")
         self._mode = pb.LOGPROB_MODE_RAW if sample.logprobs[0] else pb.LOGPROB_MODE_PROCESSED
         self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
 
@@ -157,12 +175,17 @@ class VllmEngine:
         said = f"The engine at {self._name} answered {response.status}: {reply[:500]!r}"
         if response.status in _AWAY:
             self._trusted_until = 0
-            raise UnavailableError(said)
+            raise _AWAY[response.status](said)
         hint = " Set VLLM_API_KEY to its key." if response.status == 401 else ""
         raise _RefusedError(said + hint, response.status)
 
 
-def _parse_url(text: str) -> URL:
+def public_url(text: str) -> str:
+    """For errors, logs and listings, which must not show a password."""
+    return str(parse_url(text).with_user(None))
+
+
+def parse_url(text: str) -> URL:
     try:
         url = URL(text.rstrip("/").removesuffix("/v1") + "/")
     except ValueError:

@@ -5,15 +5,20 @@ from typing import Annotated, Any
 import msgspec
 
 from compaction import v1 as pb
-from compaction.core.errors import EngineFailedError, UnavailableError
+from compaction.core.errors import EngineFailedError
 from compaction.core.sampling import NEUTRAL
 from compaction.core.tokens import Prompt
-from compaction.engines.engine import Sample
+from compaction.engines.engine import ABORTED, Job, Sample
+from compaction.engines.experts import from_npy
 
 GENERATE = "/inference/v1/generate"
 COMPLETIONS = "/v1/completions"
 
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+_FINISH_REASONS = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "abort": ABORTED,
+}
 _Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -40,6 +45,7 @@ class _Choice(msgspec.Struct):
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     weight_versions: list[_WeightVersion] | None = None
+    routed_experts: bytes | None = None
     prompt_token_ids: msgspec.Raw = msgspec.Raw(b"null")
 
 
@@ -57,15 +63,19 @@ class _Reply(msgspec.Struct):
 _DECODER = msgspec.json.Decoder(_Reply)
 
 
-def request_body(route: str, model: str, prompt: Prompt, sampling: pb.Sampling) -> bytes:
-    settings = _settings(sampling)
+def request_body(
+    route: str, model: str, prompt: Prompt, sampling: pb.Sampling, job: Job, salt: str
+) -> bytes:
+    settings, model = _settings(sampling), job.lora or model
+    if sampling.routed_experts:
+        settings["routed_experts_prompt_start"] = job.experts_from
     fields: dict[str, Any]
     if route == GENERATE:
         fields, key = {"model": model, "sampling_params": settings}, b"token_ids"
     else:
         extra = {"model": model, "return_token_ids": True, "add_special_tokens": False}
         fields, key = settings | extra, b"prompt"
-    head = msgspec.json.encode(fields)[:-1]
+    head = msgspec.json.encode(fields | {"cache_salt": salt or None})[:-1]
     return b"".join((head, b',"', key, b'":[', *prompt.chunks, b"]}"))
 
 
@@ -98,8 +108,8 @@ def read_reply(body: bytes, prompt: Prompt, mode: pb.LogprobMode) -> Sample:
     except (msgspec.DecodeError, UnicodeError) as error:
         raise EngineFailedError(f"The engine's reply is not valid: {error}.") from None
     (choice,) = reply.choices
-    if choice.finish_reason == "abort":
-        raise UnavailableError("The engine aborted the generation. Nothing was recorded.")
+    if choice.finish_reason == "abort" and not choice.token_ids:
+        return Sample([], [], ABORTED, mode)
     if choice.finish_reason not in _FINISH_REASONS:
         raise EngineFailedError(f"The engine finished with {choice.finish_reason!r}.")
     if choice.token_ids is None or choice.logprobs is None:
@@ -117,6 +127,7 @@ def read_reply(body: bytes, prompt: Prompt, mode: pb.LogprobMode) -> Sample:
             pb.WeightVersion(version=span.version, start=span.start, end=span.end)
             for span in choice.weight_versions or ()
         ],
+        routed_experts=from_npy(choice.routed_experts) if choice.routed_experts else None,
     )
 
 

@@ -20,7 +20,7 @@ from compaction.engines.engine import Job, Sample
 from compaction.planning.episodes import Episode, Exchange
 from compaction.service.pins import Pins
 from compaction.service.service import Service
-from compaction.store.database import Database
+from compaction.store.database import open_database
 
 
 @dataclass
@@ -149,7 +149,7 @@ class Planner:
 async def planner(model: ChatModel, window: int, summary_tokens: int) -> AsyncIterator[Planner]:
     limits, engine = Limits(pb.Limits()), _Repeater(window)
     with tempfile.TemporaryDirectory() as folder:
-        db = Database(f"{folder}/plan.db")
+        db = await open_database(f"{folder}/plan.db")
         service = Service(model, engine, db, Pins(pb.ServerConfig(), model, limits), limits)
         try:
             yield Planner(model, service, engine, summary_tokens)

@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core.context import Context
+from compaction.service.metrics import Metrics
 from compaction.service.pins import Pins
 from compaction.store import calls, rollouts
 from compaction.store.database import Connection, Database
@@ -25,8 +26,9 @@ _OVERHEAD = 4096
 
 
 class Cache:
-    def __init__(self, db: Database, pins: Pins, most_bytes: int) -> None:
-        self._db, self._pins = db, pins
+    def __init__(self, db: Database, pins: Pins, most_bytes: int, metrics: Metrics) -> None:
+        self._db, self._pins, self._metrics = db, pins, metrics
+        metrics.cache_bytes.set_function(lambda: self._items.currsize)
         self._items: LRUCache[Hashable, tuple[Any, int]] = LRUCache(most_bytes, lambda i: i[1])
 
     async def settings(self, row: Row) -> pb.RolloutSettings:
@@ -47,6 +49,7 @@ class Cache:
 
     async def context(self, row: Row, number: int) -> Context:
         context: Context | None = self._get((row.key, number))
+        (self._metrics.misses if context is None else self._metrics.hits).inc()
         if context is None:
             context = await self._db.read(_load_context, row, number)
             self._put((row.key, number), context, context.memory_bytes)

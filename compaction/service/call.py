@@ -1,10 +1,11 @@
 """One request: load parent -> strategy -> tokens -> engine -> check -> commit -> reply."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import ParamSpec
+from typing import NamedTuple, ParamSpec
 
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
@@ -16,8 +17,10 @@ from compaction.service import checks, prompts
 from compaction.service.compactor import Compactor
 from compaction.service.flights import require_same_request
 from compaction.service.generation import Generator, Made, Parts
+from compaction.service.matcher import Match
 from compaction.service.prompts import Draft
 from compaction.store import calls
+from compaction.store.database import Connection
 from compaction.store.rollouts import Row
 
 P = ParamSpec("P")
@@ -26,28 +29,57 @@ P = ParamSpec("P")
 _INLINE_BYTES, _INLINE_MESSAGES = 32 * 1024, 32
 
 
-async def make_call(parts: Parts, request: pb.CompactAndGenerateRequest, digest: bytes) -> pb.Call:
-    place = parts.db.peek(calls.locate, request.rollout_id, request.call_id, request.parent_call_id)
+class OverHttp(NamedTuple):
+    match: Match
+    overridden: Sequence[str]
+
+
+async def make_call(
+    parts: Parts, request: pb.CompactAndGenerateRequest, digest: bytes, over: OverHttp | None = None
+) -> pb.Call:
+    began, place = time.monotonic(), await _locate(parts, request)
     row = place.rollout
-    row.require_clock(request.clock)
     if place.number is not None:
         require_same_request(request.call_id, place.request_hash, digest)
+        parts.metrics.retries.inc()
         return (await parts.db.read(calls.record, row, place.number)).call
     calls.require_room(row, parts.limits)
-    if request.parent_call_id and place.parent is None:
-        raise calls.missing(row, request.parent_call_id)
 
-    settings = await parts.cache.settings(row)
-    parent = await parts.cache.context(row, place.parent) if place.parent else Context()
-    compactor = Compactor(parts, request, row, settings, parent)
-    action = await _Call(parts, request, row, settings, parent, compactor).run()
+    call = await _Call.load(parts, request, place, over)
+    action = await call.run()
+    made = [*(call.compactor.summary.made if call.compactor.summary else ()), action]
+    records = [one.record for one in made]
 
-    records = [*(compactor.summary.records if compactor.summary else ()), action.record]
-    number = await parts.db.write(calls.commit, place, request, digest, records, parts.limits)
+    def commit(db: Connection) -> int:
+        number = calls.commit(db, place, request, digest, records, parts.limits)
+        if over:
+            over.match.record(db, row, number, action.record.call.reply.message)
+        return number
+
+    try:
+        number = await parts.db.write(commit)
+    except calls.RacedError:
+        return await make_call(parts, request, digest, over)  # Now it finds the winner's reply.
     # A child takes its parent's place, unless it is a branch: then more may come.
     forked = action.record.call.boundary.kind == pb.BOUNDARY_KIND_BRANCH
     parts.cache.advance(row, None if forked else place.parent, number, action.context)
+    for record in records:
+        parts.metrics.count(record.call)
+    parts.metrics.service_seconds.observe(time.monotonic() - began - sum(m.seconds for m in made))
     return action.record.call
+
+
+async def count_tokens(parts: Parts, request: pb.CompactAndGenerateRequest, over: OverHttp) -> int:
+    """The length of the request's prompt, before any pass of the strategy."""
+    call = await _Call.load(parts, request, await _locate(parts, request), over)
+    return (await call.draft(await call.chat())).prompt.length
+
+
+async def _locate(parts: Parts, request: pb.CompactAndGenerateRequest) -> calls.Place:
+    ids = (request.rollout_id, request.call_id, request.parent_call_id)
+    place = await parts.db.peek(calls.locate, *ids)
+    place.rollout.require_clock(request.clock)
+    return place
 
 
 @dataclass
@@ -58,21 +90,44 @@ class _Call:
     settings: pb.RolloutSettings
     parent: Context
     compactor: Compactor
+    over: OverHttp | None
+
+    @classmethod
+    async def load(
+        cls,
+        parts: Parts,
+        request: pb.CompactAndGenerateRequest,
+        place: calls.Place,
+        over: OverHttp | None,
+    ) -> "_Call":
+        row = place.rollout
+        if request.parent_call_id and place.parent is None:
+            raise calls.missing(row, request.parent_call_id)
+        settings = await parts.cache.settings(row)
+        parent = await parts.cache.context(row, place.parent) if place.parent else Context()
+        known = (parts, request, row, settings, parent)
+        return cls(*known, Compactor(*known), over)
 
     async def run(self) -> Made:
         """Everything between loading and committing. It changes nothing."""
-        if self._is_raw():
-            chat, draft = None, await self._draft_ids()
-        else:
-            chat = await self.parts.cache.chat(self.row, self.settings, self._tools())
-            draft = await self.compactor.apply(chat, await self._draft_messages(chat))
+        chat = None if self._is_raw() else await self.chat()
+        draft = await (self.draft(chat) if chat else self._draft_ids())
+        checks.check_rewrite(draft.boundary, self.settings)
+        if self.over and draft.added.goes_on:
+            raise InvalidRequestError("The history ends in a reply that was cut. Add a message.")
+        if chat:
+            draft = await self.compactor.apply(chat, draft)
         room = self.parts.room(draft.prompt.length, self.settings.summary_reserve)
         sampling = copy(self.settings.sampling)
         sampling.max_tokens = self.compactor.max_tokens
-        generator = Generator(self.parts, self.row, chat)
+        sampling.stop.extend(self.request.stop)
+        generator = Generator(self.parts, self.row, self.settings, chat)
         return await generator.generate(
             self.compactor.follows(), draft, self._record(draft), sampling, room
         )
+
+    async def chat(self) -> Chat:
+        return await self.parts.cache.chat(self.row, self.settings, self._tools())
 
     def _is_raw(self) -> bool:
         request, parent = self.request, self.parent
@@ -96,16 +151,18 @@ class _Call:
         slow = self.request.replace_history or len(self.request.token_ids) > _INLINE_BYTES
         return await _run(slow, build)
 
-    async def _draft_messages(self, chat: Chat) -> Draft:
+    async def draft(self, chat: Chat) -> Draft:
         messages: Sequence[pb.Message] = self.request.messages
         parent, rewrites = self.parent, self.request.replace_history and bool(self.parent.history)
-        if rewrites and self._tools() == parent.tools_json:
+        if rewrites and not self.over and self._tools() == parent.tools_json:
             new = await asyncio.to_thread(transcript.new_messages, parent, messages)
             messages, rewrites = (messages, True) if new is None else (new, False)
         large = self.request.ByteSize() > _INLINE_BYTES or len(messages) > _INLINE_MESSAGES
         if large:  # Refuse what cannot fit before spending seconds to tokenize it.
             size = sum(message.ByteSize() for message in messages) + len(self.request.summary)
             self.parts.room(size // self.parts.model.tokenizer.most_bytes_a_token, 0, "at least ")
+        if self.over and self.over.match.boundary is not None:
+            return await asyncio.to_thread(self.over.match.draft, chat, parent)
         if rewrites:
             return await asyncio.to_thread(prompts.rewrite, chat, parent, messages)
         slow = large or chat.slow or not parent.history
@@ -126,6 +183,7 @@ class _Call:
             purpose=pb.PURPOSE_ACTION,
             replaces_history=draft.rewritten,
             tools_json=tools_of(request),
+            overridden=self.over.overridden if self.over else (),
         )
         if not request.parent_call_id and self._tools() is not None:
             entries = entries_of(draft.messages, task=True)

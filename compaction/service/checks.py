@@ -9,11 +9,13 @@ from typing import Any
 from google.protobuf.message import Message
 
 from compaction import v1 as pb
-from compaction.core.errors import InvalidRequestError
+from compaction.core.errors import InvalidRequestError, RewriteRefusedError
 from compaction.core.limits import Limits
 from compaction.core.tokens import WIDTH
-from compaction.core.tree import SUMMARY_SUFFIX
+from compaction.core.traces import what_changed
+from compaction.core.tree import HTTP_SUFFIX, SUMMARY_SUFFIX
 
+_STOPS = 64
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CLIENT_STATUSES = (
     pb.ROLLOUT_STATUS_COMPLETED,
@@ -36,7 +38,7 @@ def call_hash(request: pb.CompactAndGenerateRequest) -> bytes:
 
 def check_start(request: pb.StartRolloutRequest, limits: Limits) -> None:
     limits.check_id(request.rollout_id, "rollout_id", required=True)
-    for name in ("run", "group_id", "request_id"):
+    for name in ("run", "group_id", "request_id", "lora"):
         limits.check_id(getattr(request, name), name)
     limits.check("group_size", request.group_size, "Rollouts in the group")
     _require(request.group_id or not request.group_size, "group_size needs a group_id.")
@@ -50,11 +52,20 @@ def check_call(request: pb.CompactAndGenerateRequest, limits: Limits) -> None:
     limits.check("rollout_calls", len(request.lost_call_ids), "Ids in lost_call_ids")
     for call_id in request.lost_call_ids:
         limits.check_id(call_id, "lost_call_ids")
-    limits.check("call_messages", len(request.messages), "New messages in the call")
     limits.check("trace_tokens", len(request.token_ids) // WIDTH, "Ids in token_ids")
-    _require(SUMMARY_SUFFIX not in request.call_id, f"call_id cannot hold {SUMMARY_SUFFIX!r}.")
+    for suffix in (SUMMARY_SUFFIX, HTTP_SUFFIX):
+        _require(suffix not in request.call_id, f"call_id cannot hold {suffix!r}.")
     _check_combination(request)
-    for index, message in enumerate(request.messages):
+    check_contents(request, limits)
+
+
+def check_contents(request: pb.CompactAndGenerateRequest, limits: Limits, first: int = 0) -> None:
+    """`first` is the index that the client knows the first message by."""
+    limits.check("call_messages", len(request.messages), "New messages in the call")
+    _require(len(request.stop) <= _STOPS, f"A call takes at most {_STOPS} stop strings.")
+    for stop in request.stop:
+        limits.check_id(stop, "a stop string", required=True)
+    for index, message in enumerate(request.messages, first):
         check_message(message, f"messages[{index}]", limits)
 
 
@@ -115,6 +126,14 @@ def check_token_ids(ids: Sequence[int], vocab_size: int, what: str) -> None:
         index = next(n for n, token_id in enumerate(ids) if not 0 <= token_id < vocab_size)
         raise InvalidRequestError(
             f"{what}[{index}] is {ids[index]}, outside the vocabulary of {vocab_size}."
+        )
+
+
+def check_rewrite(boundary: pb.Boundary | None, settings: pb.RolloutSettings) -> None:
+    if settings.refuse_rewrites and boundary and boundary.kind == pb.BOUNDARY_KIND_REWRITE:
+        raise RewriteRefusedError(
+            f"The request changes {what_changed(boundary)}, and the rollout has refuse_rewrites. "
+            "Only add to the history, and echo each reply."
         )
 
 

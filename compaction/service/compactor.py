@@ -66,7 +66,7 @@ class Compactor:
         return asked if asked.steps else own
 
     def _due(self, draft: Draft) -> str:
-        if not self.settings.strategy.steps or draft.rewritten:
+        if not self.settings.strategy.steps or draft.rewritten or draft.boundary is not None:
             return ""
         trigger, new = self.settings.strategy.trigger, entries_of(draft.messages)
         sizes = (self.parts.window - self.settings.summary_reserve, self.max_tokens)
@@ -87,8 +87,8 @@ class Compactor:
         self.summarized = True
         if given:
             return given
-        generator, sampling = Generator(self.parts, self.row, chat), self.settings.sampling
-        self.summary = await write_summary(generator, self.request, self.parent, options, sampling)
+        generator = Generator(self.parts, self.row, self.settings, chat)
+        self.summary = await write_summary(generator, self.request, self.parent, options)
         return self.summary.text
 
     def follows(self) -> Context:

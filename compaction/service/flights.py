@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from compaction import v1 as pb
 from compaction.core.errors import IdReusedError, UnavailableError
+from compaction.service.metrics import Metrics
 
 Run = Callable[[], Coroutine[Any, Any, pb.Call]]
 
@@ -17,20 +19,24 @@ class _Flight(NamedTuple):
 
 
 class Flights:
-    def __init__(self) -> None:
+    def __init__(self, most: int, metrics: Metrics) -> None:
+        self._most, self._count, self._metrics = most, 0, metrics
+        metrics.in_flight.set_function(lambda: self._count)
         self._by_rollout: dict[str, dict[str, _Flight]] = {}
         self._stopped = False
+
+    def rollout_ids(self) -> list[str]:
+        return list(self._by_rollout)
 
     def pending(self, rollout_id: str) -> list[str]:
         return list(self._by_rollout.get(rollout_id, ()))
 
     async def join(self, rollout_id: str, call_id: str, request_hash: bytes, run: Run) -> pb.Call:
         while not self._stopped:
-            flights = self._by_rollout.setdefault(rollout_id, {})
-            if call_id not in flights:
-                flights[call_id] = _Flight(request_hash, asyncio.create_task(run()))
-                flights[call_id].task.add_done_callback(partial(self._land, rollout_id, call_id))
-            flight = flights[call_id]
+            if flight := self._by_rollout.get(rollout_id, {}).get(call_id):
+                self._metrics.retries.inc()
+            else:
+                flight = self._launch(rollout_id, call_id, request_hash, run)
             require_same_request(call_id, flight.request_hash, request_hash)
             await asyncio.wait([flight.task])
             # If it was cancelled, another run finds the reply or says that the rollout is finished.
@@ -42,12 +48,28 @@ class Flights:
         tasks = [flight.task for flight in self._by_rollout.get(rollout_id, {}).values()]
         return [task for task in tasks if task.cancel()]
 
+    async def drain(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._count:
+                    await asyncio.sleep(0.02)
+
     async def stop(self) -> None:
         self._stopped = True
         tasks = [task for rollout_id in self._by_rollout for task in self.cancel(rollout_id)]
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _launch(self, rollout_id: str, call_id: str, request_hash: bytes, run: Run) -> _Flight:
+        if self._count >= self._most:
+            raise UnavailableError("Too many calls are waiting (limits.calls_waiting).")
+        flight = _Flight(request_hash, asyncio.create_task(run()))
+        flight.task.add_done_callback(partial(self._land, rollout_id, call_id))
+        self._by_rollout.setdefault(rollout_id, {})[call_id] = flight
+        self._count += 1
+        return flight
+
     def _land(self, rollout_id: str, call_id: str, task: asyncio.Task[pb.Call]) -> None:
+        self._count -= 1
         del self._by_rollout[rollout_id][call_id]
         if not self._by_rollout[rollout_id]:
             del self._by_rollout[rollout_id]

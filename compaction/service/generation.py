@@ -1,6 +1,7 @@
 """One generation: from a drafted prompt, through the engine, to the record of a call."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,10 +14,12 @@ from compaction.core.context import Context
 from compaction.core.errors import ContextOverflowError, LimitExceededError
 from compaction.core.limits import Limits
 from compaction.core.tokens import pack, pack_logprobs, unpack
-from compaction.engines.engine import Engine, Job, Sample
+from compaction.engines.engine import Engine, Job
 from compaction.service.cache import Cache
 from compaction.service.gate import Gate
+from compaction.service.metrics import Metrics
 from compaction.service.prompts import Draft
+from compaction.service.sampler import Sampled, Sampler
 from compaction.store.database import Database
 from compaction.store.rollouts import Row
 
@@ -25,10 +28,12 @@ from compaction.store.rollouts import Row
 class Parts:
     model: ChatModel
     engine: Engine
+    sampler: Sampler
     db: Database
     cache: Cache
     gate: Gate
     limits: Limits
+    metrics: Metrics
 
     @property
     def window(self) -> int:
@@ -49,6 +54,8 @@ class Parts:
 class Made(NamedTuple):
     record: pb.CallRecord
     context: Context
+    # Spent on the engine, or waiting for it.
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class Generator:
 
     parts: Parts
     row: Row
+    settings: pb.RolloutSettings
     chat: Chat | None
 
     async def generate(
@@ -69,7 +77,9 @@ class Generator:
         stop_ids = self.chat.stop_ids if self.chat else model.stop_ids
         sampling.stop_token_ids[:] = sorted(stop_ids.union(sampling.stop_token_ids))
 
+        began = time.monotonic()
         sample = await self._sample(draft, sampling, call.purpose)
+        self.parts.metrics.engine_seconds.observe(seconds := time.monotonic() - began)
         read = self._read(parent, draft, sampling, sample, call.call_id)
         call.conversation_id = parent.conversation_id or call.call_id
         call.conversation_name = parent.conversation_name or call.conversation_name
@@ -82,21 +92,24 @@ class Generator:
 
         context = parent.after(record, draft.prompt.extend(sample.token_ids))
         self.parts.limits.check("message_bytes", context.stored_bytes, "Bytes in the trace's calls")
-        return Made(record, context)
+        return Made(record, context, seconds)
 
-    async def _sample(self, draft: Draft, sampling: pb.Sampling, purpose: pb.Purpose) -> Sample:
+    async def _sample(self, draft: Draft, sampling: pb.Sampling, purpose: pb.Purpose) -> Sampled:
         seconds = self.parts.limits.values.generation_seconds
-        job = Job(self.row.group_id or self.row.rollout_id, purpose)
+        # The model took the parent's last token as input only now, so its routing is this call's.
+        known = max(draft.prompt.length - len(draft.added.ids) - 1, 0)
+        row = self.row
+        job = Job(row.rollout_id, row.group_id, purpose, self.settings.lora, experts_from=known)
         try:
             async with self.parts.gate.admit(draft.prompt.length), asyncio.timeout(seconds):
-                return await self.parts.engine.generate(draft.prompt, sampling, job)
+                return await self.parts.sampler.sample(draft.prompt, sampling, job)
         except TimeoutError:
             raise LimitExceededError(
                 f"The generation ran past the limit of {seconds:g} s (limits.generation_seconds)."
             ) from None
 
     def _read(
-        self, parent: Context, draft: Draft, sampling: pb.Sampling, sample: Sample, call_id: str
+        self, parent: Context, draft: Draft, sampling: pb.Sampling, sample: Sampled, call_id: str
     ) -> Read:
         ids = sample.token_ids
         if self.chat is None:
@@ -108,7 +121,9 @@ class Generator:
         )
 
 
-def _sampled(draft: Draft, sampling: pb.Sampling, sample: Sample, read: Read, text: str) -> pb.Call:
+def _sampled(
+    draft: Draft, sampling: pb.Sampling, sample: Sampled, read: Read, text: str
+) -> pb.Call:
     """Invariant 1: the ids that went to the engine and came back are stored as they are."""
     reply = pb.Reply(
         message=read.message,
@@ -127,4 +142,5 @@ def _sampled(draft: Draft, sampling: pb.Sampling, sample: Sample, read: Read, te
         sampling=sampling,
         logprob_mode=sample.logprob_mode,
         weight_versions=sample.weight_versions,
+        routed_experts=sample.routed_experts,
     )

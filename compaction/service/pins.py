@@ -46,6 +46,10 @@ class Pins:
             ),
             sampling=sampling.resolve(config.sampling, request.sampling),
             clock=time.time(),
+            lora=request.lora,
+            refuse_rewrites=(
+                request if request.HasField("refuse_rewrites") else config
+            ).refuse_rewrites,
         )
         custom_steps.check(settings.strategy, self._limits)
         stops = settings.sampling.stop_token_ids

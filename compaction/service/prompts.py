@@ -23,10 +23,8 @@ class Draft:
     boundary: pb.Boundary | None = None
     # A strategy made a pass, whether or not it changed anything.
     passed: bool = False
-
-    @property
-    def rewritten(self) -> bool:
-        return self.history is not None and not self.passed
+    # `messages` are a whole history, which takes the place of the parent's.
+    rewritten: bool = False
 
 
 def append(chat: Chat, parent: Context, messages: Sequence[pb.Message]) -> Draft:
@@ -50,10 +48,36 @@ def rewrite(chat: Chat, parent: Context, messages: Sequence[pb.Message]) -> Draf
         known.get(message.SerializeToString(), pb.Entry(message=message))
         for message in messages[shared:]
     )
+    return replaced(chat, parent, messages, history, _rewritten(parent))
+
+
+def replaced(
+    chat: Chat,
+    parent: Context,
+    messages: Sequence[pb.Message],
+    history: History,
+    boundary: pb.Boundary,
+) -> Draft:
     task = task_span(history)
     history = tuple(as_task(entry) if at in task else entry for at, entry in enumerate(history))
-    draft = rebuilt(parent, chat.encode((), history), _rewritten(parent))
-    return replace(draft, messages=messages, history=history)
+    boundary.tokens_before = parent.tokens.length
+    draft = rebuilt(parent, chat.encode((), history), boundary)
+    return replace(draft, messages=messages, history=history, rewritten=True)
+
+
+def diverged(
+    chat: Chat,
+    parent: Context,
+    messages: Sequence[pb.Message],
+    entries: History,
+    boundary: pb.Boundary,
+) -> Draft:
+    """An append that takes the place of what followed the parent before."""
+    added = chat.encode(parent.history, entries)
+    prompt = parent.tokens.extend(added.ids)
+    boundary.tokens_before, boundary.tokens_after = parent.tokens.length, prompt.length
+    history = parent.history + entries if any(entry.token_ids for entry in entries) else None
+    return Draft(prompt, added, messages, history, boundary)
 
 
 def rewrite_ids(parent: Context, ids: Sequence[int]) -> Draft:

@@ -64,8 +64,9 @@ class TraceReader:
                 await grown.wait()
         raise UnavailableError("The service is shutting down.")
 
-    def one(self, rollout_id: str) -> AsyncIterator[pb.ListTracesResponse]:
-        return self._send([self._db.peek(rollouts.find, rollout_id)], "", "")
+    async def one(self, rollout_id: str) -> AsyncIterator[pb.ListTracesResponse]:
+        async for message in self._send([await self._db.peek(rollouts.find, rollout_id)], "", ""):
+            yield message
 
     async def _send(
         self, rows: list[Row], before: str, after: str

@@ -1,55 +1,71 @@
 """The service: one method for each RPC."""
 
 import asyncio
-import logging
-import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 
 from compaction import v1 as pb
 from compaction.chat.model import ChatModel
 from compaction.core.errors import CompactionError, InvalidRequestError
 from compaction.core.limits import Limits
+from compaction.core.tree import HTTP_SUFFIX
 from compaction.engines.engine import Engine
 from compaction.service import checks, reader
 from compaction.service.cache import Cache
 from compaction.service.call import make_call
+from compaction.service.engine_state import EngineState
 from compaction.service.flights import Flights
 from compaction.service.gate import Gate
 from compaction.service.generation import Parts
+from compaction.service.harness import Harnesses
+from compaction.service.metrics import Metrics
 from compaction.service.pins import Pins
-from compaction.store import log, rollouts
+from compaction.service.sampler import Sampler
+from compaction.service.upkeep import Upkeep
+from compaction.store import log, rollouts, shared
 from compaction.store.database import Database
 
-logger = logging.getLogger(__name__)
-
 _PAGE_SIZE, _LARGEST_PAGE = 100, 10_000
-_SWEEP_SECONDS = 60
 
 
 class Service:
     def __init__(
-        self, model: ChatModel, engine: Engine, db: Database, pins: Pins, limits: Limits
+        self,
+        model: ChatModel,
+        engine: Engine,
+        db: Database,
+        pins: Pins,
+        limits: Limits,
+        secret: bytes = b"",
     ) -> None:
-        self.limits = limits
+        """`secret` signs rollouts' keys."""
+        self.limits, self.metrics = limits, Metrics()
         self._engine, self._db, self._pins = engine, db, pins
-        self._cache = Cache(db, pins, limits.values.cache_bytes)
-        gate = Gate(limits.values.calls_in_flight, limits.values.tokens_in_flight)
-        self._parts = Parts(model, engine, db, self._cache, gate, limits)
-        self._flights = Flights()
+        self.engine_state = EngineState(db, engine)
+        most = limits.values
+        self._cache = Cache(db, pins, most.cache_bytes, self.metrics)
+        gate = Gate(most.calls_in_flight, most.tokens_in_flight)
+        sampler = Sampler(engine, self.engine_state, model.tokenizer.text)
+        self._parts = Parts(model, engine, sampler, db, self._cache, gate, limits, self.metrics)
+        self._flights = Flights(most.calls_in_flight + most.calls_waiting, self.metrics)
         self._reader = reader.TraceReader(db)
-        self._sweeper = asyncio.create_task(self._abandon_idle_forever())
+        self._upkeep = Upkeep(db, self._flights, self._reader, limits)
+        self.harnesses = Harnesses(self._parts, self._flights, secret)
+        # Where the HTTP endpoints listen, once they do.
+        self.http: pb.HttpAccess | None = None
 
     async def start_rollout(self, request: pb.StartRolloutRequest) -> pb.StartRolloutResponse:
         checks.check_start(request, self.limits)
         digest = checks.request_hash(request)
         # A retry gets what was pinned, even if the server's defaults have changed since.
-        settings = self._db.peek(rollouts.started, request, digest)
+        settings = await self._db.peek(rollouts.started, request, digest)
         if settings is None:
             pinned = await asyncio.to_thread(self._pins.pin, request)
             await self._pins.fit(pinned, self._engine)
             settings = await self._db.write(rollouts.start, request, digest, pinned)
-        return pb.StartRolloutResponse(settings=settings)
+        http = self._access(request.rollout_id, settings)
+        return pb.StartRolloutResponse(settings=settings, http=http)
 
     async def compact_and_generate(
         self, request: pb.CompactAndGenerateRequest
@@ -86,7 +102,10 @@ class Service:
         # Taken first, so that a call which commits meanwhile is not missed by both.
         pending = self._flights.pending(request.rollout_id)
         response = await self._db.read(reader.get_rollout, request)
-        response.pending_call_ids.extend(pending)
+        # An agent on HTTP outlives the worker that resumes, and still gets its reply.
+        response.pending_call_ids.extend(c for c in pending if not c.endswith(HTTP_SUFFIX))
+        if http := self._access(request.rollout_id, response.settings):
+            response.http.CopyFrom(http)
         return response
 
     async def list_rollouts(self, request: pb.ListRolloutsRequest) -> pb.ListRolloutsResponse:
@@ -104,11 +123,32 @@ class Service:
         counts = [await self._db.write(log.delete, keys) for keys in batches]
         return pb.DeleteRolloutsResponse(deleted=sum(counts))
 
+    async def update_engines(self, request: pb.UpdateEnginesRequest) -> pb.UpdateEnginesResponse:
+        required = request.HasField("weight_version")
+        self.limits.check_id(request.weight_version, "weight_version", required=required)
+        return await self.engine_state.update(request)
+
+    async def measure(self) -> Metrics:
+        with suppress(CompactionError):  # The other figures matter most when the store is away.
+            self.metrics.open_rollouts.set(await self._db.read(shared.open_rollouts))
+        return self.metrics
+
+    async def drain(self, seconds: float) -> None:
+        """Sends readers away, and lets the calls in flight end."""
+        self._reader.stop()
+        await self._flights.drain(seconds)
+
     async def stop(self) -> None:
         """Sends waiting callers away with UNAVAILABLE, so that they come back after a restart."""
-        self._sweeper.cancel()
+        self._upkeep.stop()
         self._reader.stop()
         await self._flights.stop()
+
+    def _access(self, rollout_id: str, settings: pb.RolloutSettings) -> pb.HttpAccess | None:
+        if self.http is None:
+            return None
+        key = self.harnesses.key(rollout_id, settings.clock)
+        return pb.HttpAccess(api_key=key, url=self.http.url, port=self.http.port)
 
     async def _finish(self, request: pb.FinishRolloutRequest) -> None:
         row, numbers = await self._db.write(
@@ -116,22 +156,4 @@ class Service:
         )
         self._flights.cancel(request.rollout_id)
         self._cache.forget(row, numbers)
-        self._reader.wake()
-
-    async def _abandon_idle_forever(self) -> None:
-        idle_seconds = self.limits.values.idle_seconds
-        # Time that the service itself was down is not the workers' idleness.
-        await asyncio.sleep(idle_seconds)
-        while True:
-            try:
-                await self._abandon_idle(time.time() - idle_seconds)
-            except CompactionError as error:
-                logger.warning("Could not abandon idle rollouts: %s", error)
-            await asyncio.sleep(min(idle_seconds / 4, _SWEEP_SECONDS))
-
-    async def _abandon_idle(self, since: float) -> None:
-        for row in await self._db.read(rollouts.idle, since):
-            if not self._flights.pending(row.rollout_id):
-                await self._db.write(log.abandon, row)
-        await self._db.write(log.close_idle_groups, since)
         self._reader.wake()

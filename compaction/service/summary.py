@@ -24,9 +24,9 @@ class Summary(NamedTuple):
         return self.accepted.record.call.reply.message.content.strip()
 
     @property
-    def records(self) -> list[pb.CallRecord]:
+    def made(self) -> list[Made]:
         """The accepted one goes first, so that it is the one to continue the trace."""
-        return [made.record for made in (self.accepted, *self.rejected)]
+        return [self.accepted, *self.rejected]
 
 
 async def write_summary(
@@ -34,10 +34,10 @@ async def write_summary(
     request: pb.CompactAndGenerateRequest,
     parent: Context,
     options: pb.Summarize,
-    pinned: pb.Sampling,
 ) -> Summary:
     assert generator.chat is not None
-    sampling = _sampling(pinned, strategy.summary_tokens(options, generator.parts.window))
+    most = strategy.summary_tokens(options, generator.parts.window)
+    sampling = _sampling(generator.settings.sampling, most)
     rejected, faults = list[Made](), list[str]()
     for attempt in range(1, _ATTEMPTS + 1):
         # The same question again would get the same answer, at a low temperature above all.

@@ -16,6 +16,10 @@ from compaction.store.database import Connection
 from compaction.store.rollouts import COLUMNS, PAGE_BYTES, Row
 
 
+class RacedError(Exception):
+    """Another replica committed a call with the same id first."""
+
+
 class Place(NamedTuple):
     """Where a request stands in the store."""
 
@@ -72,11 +76,12 @@ def _insert(
 ) -> None:
     """Only here is it known whether a call is a branch, so this sets that boundary on `record`."""
     call, whole = record.call, holds_whole_prompt(record.call)
-    if not whole and parent != number - 1 and _is_continued(db, row, parent):
+    extends = not whole and not call.HasField("boundary")
+    if extends and parent != number - 1 and _is_continued(db, row, parent):
         before = call.usage.prompt_tokens - len(call.added_token_ids) // WIDTH
         call.boundary.kind = pb.BOUNDARY_KIND_BRANCH
         call.boundary.tokens_before, call.boundary.tokens_after = before, call.usage.prompt_tokens
-    continues = not whole and not call.HasField("boundary")
+    continues = extends and not call.HasField("boundary")
     shape = (row.key, number, call.call_id, parent, whole, continues, call.excluded)
     db.execute(
         "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -94,6 +99,19 @@ def _move_head(db: Connection, row: Row, request: pb.CompactAndGenerateRequest) 
         parent = (row.key, request.parent_call_id)
         db.execute("DELETE FROM heads WHERE rollout = ? AND call_id = ?", parent)
         db.execute("INSERT INTO heads VALUES (?, ?)", (row.key, request.call_id))
+
+
+def set_delivered(db: Connection, row: Row, call_id: str, delivered: bool) -> None:
+    """Says whether a reply reached its agent. The call need not have committed yet."""
+    row = rollouts.refresh(db, row)
+    row.require_open()
+    query = (
+        "DELETE FROM lost_calls WHERE rollout = ? AND call_id = ?"
+        if delivered
+        else "INSERT INTO lost_calls VALUES (?, ?) ON CONFLICT DO NOTHING"
+    )
+    if db.execute(query, (row.key, call_id)).rowcount:
+        _find_heads_again(db, row)
 
 
 def _find_heads_again(db: Connection, row: Row) -> None:

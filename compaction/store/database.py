@@ -12,7 +12,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import filelock
 
-from compaction.core.errors import StoreFailedError, UnavailableError
+from compaction.core.errors import InvalidRequestError, StoreFailedError, UnavailableError
 from compaction.store.schema import migrate
 
 Connection = sqlite3.Connection
@@ -73,7 +73,7 @@ class Database:
 
         return await self._loop.run_in_executor(self._readers, run)
 
-    def peek(
+    async def peek(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """For one small look-up by key, which costs less than the trip to a thread would."""
@@ -147,6 +147,12 @@ class Database:
             result = error
         self._writer.execute("RELEASE write")
         return result
+
+
+async def open_database(store: str) -> Database:
+    if "://" in store or store == ":memory:":
+        raise InvalidRequestError("The store must be the path of a SQLite file.")
+    return Database(store)
 
 
 def _answer(writes: list[_Write], results: list[Any]) -> None:

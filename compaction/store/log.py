@@ -7,6 +7,7 @@ import time
 
 from compaction import v1 as pb
 from compaction.core.errors import RolloutFinishedError
+from compaction.core.tree import HTTP_SUFFIX
 from compaction.store import calls, groups, rollouts
 from compaction.store.database import Connection
 from compaction.store.rollouts import COLUMNS, Row
@@ -23,8 +24,9 @@ def finish(
     if row.finished_at is not None:
         _require_same(db, row, digest)
         return row, []
-    if not outcome.HasField("received"):
-        outcome.received.call_ids.extend(calls.heads(db, row))
+    given = outcome.HasField("received")
+    heads = calls.heads(db, row)
+    outcome.received.call_ids.extend(h for h in heads if not given or h.endswith(HTTP_SUFFIX))
     named = {*outcome.call_rewards, *outcome.excluded_call_ids, *outcome.received.call_ids}
     numbers = [calls.number_of(db, row, call_id) for call_id in named]
     db.execute("UPDATE rollouts SET finished_at = ? WHERE key = ?", (time.time(), row.key))

@@ -82,6 +82,15 @@ MIGRATIONS = [
         PRIMARY KEY (rollout, call_id)
     );
 
+    -- For calls that came over HTTP: digests of what a later request may repeat. See prefixes.py.
+    CREATE TABLE prefixes (
+        rollout INTEGER NOT NULL REFERENCES rollouts ON DELETE CASCADE,
+        digest BLOB NOT NULL,
+        number INTEGER NOT NULL,
+        kind INTEGER NOT NULL,
+        PRIMARY KEY (rollout, digest, number)
+    ) WITHOUT ROWID;
+
     -- One entry for each finish of a rollout, and for each closing of a group (with group_id).
     -- turn counts a run's groups, a rollout in none being one, so that readers can share them.
     -- An entry outlives what it lists, with the number of the deletion, so that a cursor on it
@@ -101,6 +110,10 @@ MIGRATIONS = [
 
     CREATE TABLE counters (position INTEGER NOT NULL, deletions INTEGER NOT NULL);
     INSERT INTO counters VALUES (0, 0);
+
+    -- One row. secret signs rollouts' keys, and engines is an EngineState.
+    CREATE TABLE service (secret BLOB NOT NULL, engines BLOB NOT NULL);
+    INSERT INTO service VALUES (randomblob(32), x'');
     """,
 ]
 

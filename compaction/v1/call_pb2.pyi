@@ -81,7 +81,7 @@ class MalformedToolCall(_message.Message):
     def __init__(self, text: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "max_tokens", "seed", "stop", "stop_token_ids", "raw_logprobs")
+    __slots__ = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "max_tokens", "seed", "stop", "stop_token_ids", "raw_logprobs", "routed_experts")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +94,7 @@ class Sampling(_message.Message):
     STOP_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     RAW_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_p: float
     top_k: int
@@ -106,7 +107,8 @@ class Sampling(_message.Message):
     stop: _containers.RepeatedScalarFieldContainer[str]
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     raw_logprobs: bool
-    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., raw_logprobs: bool = ...) -> None: ...
+    routed_experts: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., raw_logprobs: bool = ..., routed_experts: bool = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("message", "malformed_tool_calls", "text", "token_ids", "logprobs", "finish_reason")
@@ -143,18 +145,22 @@ class WeightVersion(_message.Message):
     def __init__(self, version: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Boundary(_message.Message):
-    __slots__ = ("kind", "trigger", "steps", "tokens_before", "tokens_after")
+    __slots__ = ("kind", "trigger", "steps", "tokens_before", "tokens_after", "first_changed_message", "tools_changed")
     KIND_FIELD_NUMBER: _ClassVar[int]
     TRIGGER_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_BEFORE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_AFTER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_CHANGED_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_CHANGED_FIELD_NUMBER: _ClassVar[int]
     kind: BoundaryKind
     trigger: str
     steps: _containers.RepeatedCompositeFieldContainer[AppliedStep]
     tokens_before: int
     tokens_after: int
-    def __init__(self, kind: _Optional[_Union[BoundaryKind, str]] = ..., trigger: _Optional[str] = ..., steps: _Optional[_Iterable[_Union[AppliedStep, _Mapping]]] = ..., tokens_before: _Optional[int] = ..., tokens_after: _Optional[int] = ...) -> None: ...
+    first_changed_message: int
+    tools_changed: bool
+    def __init__(self, kind: _Optional[_Union[BoundaryKind, str]] = ..., trigger: _Optional[str] = ..., steps: _Optional[_Iterable[_Union[AppliedStep, _Mapping]]] = ..., tokens_before: _Optional[int] = ..., tokens_after: _Optional[int] = ..., first_changed_message: _Optional[int] = ..., tools_changed: bool = ...) -> None: ...
 
 class AppliedStep(_message.Message):
     __slots__ = ("name", "messages", "tokens_before", "tokens_after", "removed")
@@ -183,7 +189,7 @@ class Removed(_message.Message):
     def __init__(self, role: _Optional[str] = ..., part: _Optional[str] = ..., characters: _Optional[int] = ..., preview: _Optional[str] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("call_id", "parent_call_id", "conversation_id", "conversation_name", "messages", "added_token_ids", "usage", "reply", "boundary", "sampling", "logprob_mode", "weight_versions", "purpose", "replaces_history", "tools_json", "excluded")
+    __slots__ = ("call_id", "parent_call_id", "conversation_id", "conversation_name", "messages", "added_token_ids", "usage", "reply", "boundary", "sampling", "logprob_mode", "weight_versions", "purpose", "replaces_history", "tools_json", "excluded", "routed_experts", "overridden")
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     PARENT_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_ID_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +206,8 @@ class Call(_message.Message):
     REPLACES_HISTORY_FIELD_NUMBER: _ClassVar[int]
     TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
     EXCLUDED_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDDEN_FIELD_NUMBER: _ClassVar[int]
     call_id: str
     parent_call_id: str
     conversation_id: str
@@ -216,4 +224,6 @@ class Call(_message.Message):
     replaces_history: bool
     tools_json: str
     excluded: bool
-    def __init__(self, call_id: _Optional[str] = ..., parent_call_id: _Optional[str] = ..., conversation_id: _Optional[str] = ..., conversation_name: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., added_token_ids: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., boundary: _Optional[_Union[Boundary, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprob_mode: _Optional[_Union[LogprobMode, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightVersion, _Mapping]]] = ..., purpose: _Optional[_Union[Purpose, str]] = ..., replaces_history: bool = ..., tools_json: _Optional[str] = ..., excluded: bool = ...) -> None: ...
+    routed_experts: _containers.RepeatedScalarFieldContainer[bytes]
+    overridden: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, call_id: _Optional[str] = ..., parent_call_id: _Optional[str] = ..., conversation_id: _Optional[str] = ..., conversation_name: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., added_token_ids: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., boundary: _Optional[_Union[Boundary, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprob_mode: _Optional[_Union[LogprobMode, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightVersion, _Mapping]]] = ..., purpose: _Optional[_Union[Purpose, str]] = ..., replaces_history: bool = ..., tools_json: _Optional[str] = ..., excluded: bool = ..., routed_experts: _Optional[_Iterable[bytes]] = ..., overridden: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ServerConfig(_message.Message):
-    __slots__ = ("model", "engines", "vllm_args", "engine_wait_seconds", "store", "host", "port", "chat_template", "chat_template_kwargs_json", "reply_format", "strategy", "sampling", "limits")
+    __slots__ = ("model", "engines", "vllm_args", "engine_wait_seconds", "store", "host", "port", "chat_template", "chat_template_kwargs_json", "reply_format", "strategy", "sampling", "limits", "reuse_prefix_cache", "http_port", "http_url", "refuse_rewrites", "metrics_port", "token", "tls_certificate", "tls_key", "drain_seconds", "log_format")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINES_FIELD_NUMBER: _ClassVar[int]
     VLLM_ARGS_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,16 @@ class ServerConfig(_message.Message):
     STRATEGY_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    REUSE_PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
+    HTTP_PORT_FIELD_NUMBER: _ClassVar[int]
+    HTTP_URL_FIELD_NUMBER: _ClassVar[int]
+    REFUSE_REWRITES_FIELD_NUMBER: _ClassVar[int]
+    METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    TLS_CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    TLS_KEY_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FORMAT_FIELD_NUMBER: _ClassVar[int]
     model: str
     engines: _containers.RepeatedScalarFieldContainer[str]
     vllm_args: _containers.RepeatedScalarFieldContainer[str]
@@ -35,10 +45,20 @@ class ServerConfig(_message.Message):
     strategy: _strategy_pb2.Strategy
     sampling: _call_pb2.Sampling
     limits: Limits
-    def __init__(self, model: _Optional[str] = ..., engines: _Optional[_Iterable[str]] = ..., vllm_args: _Optional[_Iterable[str]] = ..., engine_wait_seconds: _Optional[float] = ..., store: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., chat_template: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., reply_format: _Optional[_Union[ReplyFormat, _Mapping]] = ..., strategy: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., sampling: _Optional[_Union[_call_pb2.Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    reuse_prefix_cache: bool
+    http_port: int
+    http_url: str
+    refuse_rewrites: bool
+    metrics_port: int
+    token: str
+    tls_certificate: str
+    tls_key: str
+    drain_seconds: float
+    log_format: str
+    def __init__(self, model: _Optional[str] = ..., engines: _Optional[_Iterable[str]] = ..., vllm_args: _Optional[_Iterable[str]] = ..., engine_wait_seconds: _Optional[float] = ..., store: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., chat_template: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., reply_format: _Optional[_Union[ReplyFormat, _Mapping]] = ..., strategy: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., sampling: _Optional[_Union[_call_pb2.Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., reuse_prefix_cache: bool = ..., http_port: _Optional[int] = ..., http_url: _Optional[str] = ..., refuse_rewrites: bool = ..., metrics_port: _Optional[int] = ..., token: _Optional[str] = ..., tls_certificate: _Optional[str] = ..., tls_key: _Optional[str] = ..., drain_seconds: _Optional[float] = ..., log_format: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("trace_tokens", "message_bytes", "rollout_calls", "call_messages", "tools", "json_depth", "group_size", "id_bytes", "metadata_bytes", "cache_bytes", "generation_seconds", "idle_seconds", "calls_in_flight", "tokens_in_flight")
+    __slots__ = ("trace_tokens", "message_bytes", "rollout_calls", "call_messages", "tools", "json_depth", "group_size", "id_bytes", "metadata_bytes", "cache_bytes", "generation_seconds", "idle_seconds", "calls_in_flight", "tokens_in_flight", "calls_waiting")
     TRACE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ROLLOUT_CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +73,7 @@ class Limits(_message.Message):
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CALLS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    CALLS_WAITING_FIELD_NUMBER: _ClassVar[int]
     trace_tokens: int
     message_bytes: int
     rollout_calls: int
@@ -67,7 +88,8 @@ class Limits(_message.Message):
     idle_seconds: float
     calls_in_flight: int
     tokens_in_flight: int
-    def __init__(self, trace_tokens: _Optional[int] = ..., message_bytes: _Optional[int] = ..., rollout_calls: _Optional[int] = ..., call_messages: _Optional[int] = ..., tools: _Optional[int] = ..., json_depth: _Optional[int] = ..., group_size: _Optional[int] = ..., id_bytes: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., tokens_in_flight: _Optional[int] = ...) -> None: ...
+    calls_waiting: int
+    def __init__(self, trace_tokens: _Optional[int] = ..., message_bytes: _Optional[int] = ..., rollout_calls: _Optional[int] = ..., call_messages: _Optional[int] = ..., tools: _Optional[int] = ..., json_depth: _Optional[int] = ..., group_size: _Optional[int] = ..., id_bytes: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., tokens_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ...) -> None: ...
 
 class ReplyFormat(_message.Message):
     __slots__ = ("reasoning", "tool_calls")

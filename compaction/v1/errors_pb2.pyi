@@ -27,6 +27,8 @@ class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_REASON_INTERNAL: _ClassVar[ErrorReason]
     ERROR_REASON_STEP_FAILED: _ClassVar[ErrorReason]
     ERROR_REASON_GROUP_CLOSED: _ClassVar[ErrorReason]
+    ERROR_REASON_REWRITE_REFUSED: _ClassVar[ErrorReason]
+    ERROR_REASON_UNAUTHENTICATED: _ClassVar[ErrorReason]
 ERROR_REASON_UNSPECIFIED: ErrorReason
 ERROR_REASON_INVALID_REQUEST: ErrorReason
 ERROR_REASON_HISTORY_FLAG: ErrorReason
@@ -48,3 +50,5 @@ ERROR_REASON_STORE_FAILED: ErrorReason
 ERROR_REASON_INTERNAL: ErrorReason
 ERROR_REASON_STEP_FAILED: ErrorReason
 ERROR_REASON_GROUP_CLOSED: ErrorReason
+ERROR_REASON_REWRITE_REFUSED: ErrorReason
+ERROR_REASON_UNAUTHENTICATED: ErrorReason

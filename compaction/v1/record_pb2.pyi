@@ -91,3 +91,17 @@ class Cursor(_message.Message):
     rank: int
     world_size: int
     def __init__(self, position: _Optional[int] = ..., nonce: _Optional[bytes] = ..., run: _Optional[str] = ..., deletions: _Optional[int] = ..., groups: bool = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+
+class EngineState(_message.Message):
+    __slots__ = ("weight_version", "updating", "epoch", "added_urls", "removed_urls")
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ADDED_URLS_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_URLS_FIELD_NUMBER: _ClassVar[int]
+    weight_version: str
+    updating: bool
+    epoch: str
+    added_urls: _containers.RepeatedScalarFieldContainer[str]
+    removed_urls: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, weight_version: _Optional[str] = ..., updating: bool = ..., epoch: _Optional[str] = ..., added_urls: _Optional[_Iterable[str]] = ..., removed_urls: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -23,45 +23,35 @@ _sym_db = _symbol_database.Default()
 
 
 from compaction.v1 import call_pb2 as compaction_dot_v1_dot_call__pb2
+from compaction.v1 import engines_pb2 as compaction_dot_v1_dot_engines__pb2
+from compaction.v1 import inspect_pb2 as compaction_dot_v1_dot_inspect__pb2
 from compaction.v1 import rollout_pb2 as compaction_dot_v1_dot_rollout__pb2
 from compaction.v1 import strategy_pb2 as compaction_dot_v1_dot_strategy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ompaction/v1/service.proto\x12\rcompaction.v1\x1a\x18\x63ompaction/v1/call.proto\x1a\x1b\x63ompaction/v1/rollout.proto\x1a\x1c\x63ompaction/v1/strategy.proto\"\xfd\x01\n\x13StartRolloutRequest\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x10\n\x08group_id\x18\x03 \x01(\t\x12\x12\n\ngroup_size\x18\x04 \x01(\r\x12\x12\n\ntools_json\x18\x05 \x01(\t\x12)\n\x08strategy\x18\x06 \x01(\x0b\x32\x17.compaction.v1.Strategy\x12)\n\x08sampling\x18\x07 \x01(\x0b\x32\x17.compaction.v1.Sampling\x12!\n\x19\x63hat_template_kwargs_json\x18\x08 \x01(\t\x12\x12\n\nrequest_id\x18\t \x01(\t\"H\n\x14StartRolloutResponse\x12\x30\n\x08settings\x18\x01 \x01(\x0b\x32\x1e.compaction.v1.RolloutSettings\"\x8b\x03\n\x19\x43ompactAndGenerateRequest\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x16\n\x0eparent_call_id\x18\x03 \x01(\t\x12(\n\x08messages\x18\x04 \x03(\x0b\x32\x16.compaction.v1.Message\x12\x11\n\ttoken_ids\x18\x05 \x01(\x0c\x12\x17\n\x0freplace_history\x18\x06 \x01(\x08\x12(\n\x07\x63ompact\x18\x07 \x01(\x0b\x32\x17.compaction.v1.Strategy\x12\x17\n\nmax_tokens\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x11\x63onversation_name\x18\t \x01(\t\x12\x17\n\ntools_json\x18\n \x01(\tH\x01\x88\x01\x01\x12\x15\n\rlost_call_ids\x18\x0b \x03(\t\x12\x14\n\x07summary\x18\x0c \x01(\tH\x02\x88\x01\x01\x12\r\n\x05\x63lock\x18\r \x01(\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_tools_jsonB\n\n\x08_summary\"\x91\x01\n\x1a\x43ompactAndGenerateResponse\x12#\n\x05reply\x18\x01 \x01(\x0b\x32\x14.compaction.v1.Reply\x12)\n\x08\x62oundary\x18\x02 \x01(\x0b\x32\x17.compaction.v1.Boundary\x12#\n\x05usage\x18\x03 \x01(\x0b\x32\x14.compaction.v1.Usage\"b\n\x14\x46inishRolloutRequest\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\'\n\x07outcome\x18\x02 \x01(\x0b\x32\x16.compaction.v1.Outcome\x12\r\n\x05\x63lock\x18\x03 \x01(\x01\"\x17\n\x15\x46inishRolloutResponse\"\x9c\x01\n\x11ListTracesRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x14\n\x0cskip_deleted\x18\x04 \x01(\x08\x12\x12\n\nrollout_id\x18\x05 \x01(\t\x12\x0e\n\x06groups\x18\x06 \x01(\x08\x12\x0c\n\x04rank\x18\x07 \x01(\r\x12\x12\n\nworld_size\x18\x08 \x01(\r\"\xca\x01\n\x12ListTracesResponse\x12\'\n\x07rollout\x18\x01 \x01(\x0b\x32\x16.compaction.v1.Rollout\x12#\n\x05trace\x18\x02 \x01(\x0b\x32\x14.compaction.v1.Trace\x12\x13\n\x0btrace_index\x18\x03 \x01(\r\x12\x13\n\x0btrace_count\x18\x04 \x01(\r\x12\x0e\n\x06\x63ursor\x18\x05 \x01(\t\x12\x0c\n\x04last\x18\x06 \x01(\x08\x12\x1e\n\x16rollout_trained_tokens\x18\x07 \x01(\x04\"_\n\x11GetRolloutRequest\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x04 \x01(\t\"\x84\x02\n\x12GetRolloutResponse\x12\'\n\x07rollout\x18\x01 \x01(\x0b\x32\x16.compaction.v1.Rollout\x12\x30\n\x08settings\x18\x02 \x01(\x0b\x32\x1e.compaction.v1.RolloutSettings\x12\"\n\x05heads\x18\x03 \x03(\x0b\x32\x13.compaction.v1.Head\x12\"\n\x05\x63\x61lls\x18\x04 \x03(\x0b\x32\x13.compaction.v1.Call\x12\x17\n\x0fnext_page_token\x18\x05 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x06 \x01(\x0c\x12\x18\n\x10pending_call_ids\x18\x07 \x03(\t\"I\n\x13ListRolloutsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"Y\n\x14ListRolloutsResponse\x12(\n\x08rollouts\x18\x01 \x03(\x0b\x32\x16.compaction.v1.Rollout\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"k\n\x15\x44\x65leteRolloutsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x13\n\x0brollout_ids\x18\x02 \x03(\t\x12\x1c\n\x0f\x66inished_before\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_finished_before\")\n\x16\x44\x65leteRolloutsResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x04\x32\x93\x05\n\x11\x43ompactionService\x12W\n\x0cStartRollout\x12\".compaction.v1.StartRolloutRequest\x1a#.compaction.v1.StartRolloutResponse\x12i\n\x12\x43ompactAndGenerate\x12(.compaction.v1.CompactAndGenerateRequest\x1a).compaction.v1.CompactAndGenerateResponse\x12Z\n\rFinishRollout\x12#.compaction.v1.FinishRolloutRequest\x1a$.compaction.v1.FinishRolloutResponse\x12S\n\nListTraces\x12 .compaction.v1.ListTracesRequest\x1a!.compaction.v1.ListTracesResponse0\x01\x12Q\n\nGetRollout\x12 .compaction.v1.GetRolloutRequest\x1a!.compaction.v1.GetRolloutResponse\x12W\n\x0cListRollouts\x12\".compaction.v1.ListRolloutsRequest\x1a#.compaction.v1.ListRolloutsResponse\x12]\n\x0e\x44\x65leteRollouts\x12$.compaction.v1.DeleteRolloutsRequest\x1a%.compaction.v1.DeleteRolloutsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ompaction/v1/service.proto\x12\rcompaction.v1\x1a\x18\x63ompaction/v1/call.proto\x1a\x1b\x63ompaction/v1/engines.proto\x1a\x1b\x63ompaction/v1/inspect.proto\x1a\x1b\x63ompaction/v1/rollout.proto\x1a\x1c\x63ompaction/v1/strategy.proto\"\xbd\x02\n\x13StartRolloutRequest\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x10\n\x08group_id\x18\x03 \x01(\t\x12\x12\n\ngroup_size\x18\x04 \x01(\r\x12\x12\n\ntools_json\x18\x05 \x01(\t\x12)\n\x08strategy\x18\x06 \x01(\x0b\x32\x17.compaction.v1.Strategy\x12)\n\x08sampling\x18\x07 \x01(\x0b\x32\x17.compaction.v1.Sampling\x12!\n\x19\x63hat_template_kwargs_json\x18\x08 \x01(\t\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x0c\n\x04lora\x18\n \x01(\t\x12\x1c\n\x0frefuse_rewrites\x18\x0b \x01(\x08H\x00\x88\x01\x01\x42\x12\n\x10_refuse_rewrites\"q\n\x14StartRolloutResponse\x12\x30\n\x08settings\x18\x01 \x01(\x0b\x32\x1e.compaction.v1.RolloutSettings\x12\'\n\x04http\x18\x02 \x01(\x0b\x32\x19.compaction.v1.HttpAccess\"\x99\x03\n\x19\x43ompactAndGenerateRequest\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x02 \x01(\t\x12\x16\n\x0eparent_call_id\x18\x03 \x01(\t\x12(\n\x08messages\x18\x04 \x03(\x0b\x32\x16.compaction.v1.Message\x12\x11\n\ttoken_ids\x18\x05 \x01(\x0c\x12\x17\n\x0freplace_history\x18\x06 \x01(\x08\x12(\n\x07\x63ompact\x18\x07 \x01(\x0b\x32\x17.compaction.v1.Strategy\x12\x17\n\nmax_tokens\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x11\x63onversation_name\x18\t \x01(\t\x12\x17\n\ntools_json\x18\n \x01(\tH\x01\x88\x01\x01\x12\x15\n\rlost_call_ids\x18\x0b \x03(\t\x12\x14\n\x07summary\x18\x0c \x01(\tH\x02\x88\x01\x01\x12\r\n\x05\x63lock\x18\r \x01(\x01\x12\x0c\n\x04stop\x18\x0e \x03(\tB\r\n\x0b_max_tokensB\r\n\x0b_tools_jsonB\n\n\x08_summary\"\x91\x01\n\x1a\x43ompactAndGenerateResponse\x12#\n\x05reply\x18\x01 \x01(\x0b\x32\x14.compaction.v1.Reply\x12)\n\x08\x62oundary\x18\x02 \x01(\x0b\x32\x17.compaction.v1.Boundary\x12#\n\x05usage\x18\x03 \x01(\x0b\x32\x14.compaction.v1.Usage\"b\n\x14\x46inishRolloutRequest\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\'\n\x07outcome\x18\x02 \x01(\x0b\x32\x16.compaction.v1.Outcome\x12\r\n\x05\x63lock\x18\x03 \x01(\x01\"\x17\n\x15\x46inishRolloutResponse\"\x9c\x01\n\x11ListTracesRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x14\n\x0cskip_deleted\x18\x04 \x01(\x08\x12\x12\n\nrollout_id\x18\x05 \x01(\t\x12\x0e\n\x06groups\x18\x06 \x01(\x08\x12\x0c\n\x04rank\x18\x07 \x01(\r\x12\x12\n\nworld_size\x18\x08 \x01(\r\"\xca\x01\n\x12ListTracesResponse\x12\'\n\x07rollout\x18\x01 \x01(\x0b\x32\x16.compaction.v1.Rollout\x12#\n\x05trace\x18\x02 \x01(\x0b\x32\x14.compaction.v1.Trace\x12\x13\n\x0btrace_index\x18\x03 \x01(\r\x12\x13\n\x0btrace_count\x18\x04 \x01(\r\x12\x0e\n\x06\x63ursor\x18\x05 \x01(\t\x12\x0c\n\x04last\x18\x06 \x01(\x08\x12\x1e\n\x16rollout_trained_tokens\x18\x07 \x01(\x04\x32\xef\x05\n\x11\x43ompactionService\x12W\n\x0cStartRollout\x12\".compaction.v1.StartRolloutRequest\x1a#.compaction.v1.StartRolloutResponse\x12i\n\x12\x43ompactAndGenerate\x12(.compaction.v1.CompactAndGenerateRequest\x1a).compaction.v1.CompactAndGenerateResponse\x12Z\n\rFinishRollout\x12#.compaction.v1.FinishRolloutRequest\x1a$.compaction.v1.FinishRolloutResponse\x12S\n\nListTraces\x12 .compaction.v1.ListTracesRequest\x1a!.compaction.v1.ListTracesResponse0\x01\x12Q\n\nGetRollout\x12 .compaction.v1.GetRolloutRequest\x1a!.compaction.v1.GetRolloutResponse\x12W\n\x0cListRollouts\x12\".compaction.v1.ListRolloutsRequest\x1a#.compaction.v1.ListRolloutsResponse\x12]\n\x0e\x44\x65leteRollouts\x12$.compaction.v1.DeleteRolloutsRequest\x1a%.compaction.v1.DeleteRolloutsResponse\x12Z\n\rUpdateEngines\x12#.compaction.v1.UpdateEnginesRequest\x1a$.compaction.v1.UpdateEnginesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'compaction.v1.service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STARTROLLOUTREQUEST']._serialized_start=132
-  _globals['_STARTROLLOUTREQUEST']._serialized_end=385
-  _globals['_STARTROLLOUTRESPONSE']._serialized_start=387
-  _globals['_STARTROLLOUTRESPONSE']._serialized_end=459
-  _globals['_COMPACTANDGENERATEREQUEST']._serialized_start=462
-  _globals['_COMPACTANDGENERATEREQUEST']._serialized_end=857
-  _globals['_COMPACTANDGENERATERESPONSE']._serialized_start=860
-  _globals['_COMPACTANDGENERATERESPONSE']._serialized_end=1005
-  _globals['_FINISHROLLOUTREQUEST']._serialized_start=1007
-  _globals['_FINISHROLLOUTREQUEST']._serialized_end=1105
-  _globals['_FINISHROLLOUTRESPONSE']._serialized_start=1107
-  _globals['_FINISHROLLOUTRESPONSE']._serialized_end=1130
-  _globals['_LISTTRACESREQUEST']._serialized_start=1133
-  _globals['_LISTTRACESREQUEST']._serialized_end=1289
-  _globals['_LISTTRACESRESPONSE']._serialized_start=1292
-  _globals['_LISTTRACESRESPONSE']._serialized_end=1494
-  _globals['_GETROLLOUTREQUEST']._serialized_start=1496
-  _globals['_GETROLLOUTREQUEST']._serialized_end=1591
-  _globals['_GETROLLOUTRESPONSE']._serialized_start=1594
-  _globals['_GETROLLOUTRESPONSE']._serialized_end=1854
-  _globals['_LISTROLLOUTSREQUEST']._serialized_start=1856
-  _globals['_LISTROLLOUTSREQUEST']._serialized_end=1929
-  _globals['_LISTROLLOUTSRESPONSE']._serialized_start=1931
-  _globals['_LISTROLLOUTSRESPONSE']._serialized_end=2020
-  _globals['_DELETEROLLOUTSREQUEST']._serialized_start=2022
-  _globals['_DELETEROLLOUTSREQUEST']._serialized_end=2129
-  _globals['_DELETEROLLOUTSRESPONSE']._serialized_start=2131
-  _globals['_DELETEROLLOUTSRESPONSE']._serialized_end=2172
-  _globals['_COMPACTIONSERVICE']._serialized_start=2175
-  _globals['_COMPACTIONSERVICE']._serialized_end=2834
+  _globals['_STARTROLLOUTREQUEST']._serialized_start=190
+  _globals['_STARTROLLOUTREQUEST']._serialized_end=507
+  _globals['_STARTROLLOUTRESPONSE']._serialized_start=509
+  _globals['_STARTROLLOUTRESPONSE']._serialized_end=622
+  _globals['_COMPACTANDGENERATEREQUEST']._serialized_start=625
+  _globals['_COMPACTANDGENERATEREQUEST']._serialized_end=1034
+  _globals['_COMPACTANDGENERATERESPONSE']._serialized_start=1037
+  _globals['_COMPACTANDGENERATERESPONSE']._serialized_end=1182
+  _globals['_FINISHROLLOUTREQUEST']._serialized_start=1184
+  _globals['_FINISHROLLOUTREQUEST']._serialized_end=1282
+  _globals['_FINISHROLLOUTRESPONSE']._serialized_start=1284
+  _globals['_FINISHROLLOUTRESPONSE']._serialized_end=1307
+  _globals['_LISTTRACESREQUEST']._serialized_start=1310
+  _globals['_LISTTRACESREQUEST']._serialized_end=1466
+  _globals['_LISTTRACESRESPONSE']._serialized_start=1469
+  _globals['_LISTTRACESRESPONSE']._serialized_end=1671
+  _globals['_COMPACTIONSERVICE']._serialized_start=1674
+  _globals['_COMPACTIONSERVICE']._serialized_end=2425
 # @@protoc_insertion_point(module_scope)

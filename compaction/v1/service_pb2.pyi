@@ -1,4 +1,6 @@
 from compaction.v1 import call_pb2 as _call_pb2
+from compaction.v1 import engines_pb2 as _engines_pb2
+from compaction.v1 import inspect_pb2 as _inspect_pb2
 from compaction.v1 import rollout_pb2 as _rollout_pb2
 from compaction.v1 import strategy_pb2 as _strategy_pb2
 from google.protobuf.internal import containers as _containers
@@ -9,7 +11,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StartRolloutRequest(_message.Message):
-    __slots__ = ("rollout_id", "run", "group_id", "group_size", "tools_json", "strategy", "sampling", "chat_template_kwargs_json", "request_id")
+    __slots__ = ("rollout_id", "run", "group_id", "group_size", "tools_json", "strategy", "sampling", "chat_template_kwargs_json", "request_id", "lora", "refuse_rewrites")
     ROLLOUT_ID_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     GROUP_ID_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +21,8 @@ class StartRolloutRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    REFUSE_REWRITES_FIELD_NUMBER: _ClassVar[int]
     rollout_id: str
     run: str
     group_id: str
@@ -28,16 +32,20 @@ class StartRolloutRequest(_message.Message):
     sampling: _call_pb2.Sampling
     chat_template_kwargs_json: str
     request_id: str
-    def __init__(self, rollout_id: _Optional[str] = ..., run: _Optional[str] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., tools_json: _Optional[str] = ..., strategy: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., sampling: _Optional[_Union[_call_pb2.Sampling, _Mapping]] = ..., chat_template_kwargs_json: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    lora: str
+    refuse_rewrites: bool
+    def __init__(self, rollout_id: _Optional[str] = ..., run: _Optional[str] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., tools_json: _Optional[str] = ..., strategy: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., sampling: _Optional[_Union[_call_pb2.Sampling, _Mapping]] = ..., chat_template_kwargs_json: _Optional[str] = ..., request_id: _Optional[str] = ..., lora: _Optional[str] = ..., refuse_rewrites: bool = ...) -> None: ...
 
 class StartRolloutResponse(_message.Message):
-    __slots__ = ("settings",)
+    __slots__ = ("settings", "http")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    HTTP_FIELD_NUMBER: _ClassVar[int]
     settings: _rollout_pb2.RolloutSettings
-    def __init__(self, settings: _Optional[_Union[_rollout_pb2.RolloutSettings, _Mapping]] = ...) -> None: ...
+    http: _rollout_pb2.HttpAccess
+    def __init__(self, settings: _Optional[_Union[_rollout_pb2.RolloutSettings, _Mapping]] = ..., http: _Optional[_Union[_rollout_pb2.HttpAccess, _Mapping]] = ...) -> None: ...
 
 class CompactAndGenerateRequest(_message.Message):
-    __slots__ = ("rollout_id", "call_id", "parent_call_id", "messages", "token_ids", "replace_history", "compact", "max_tokens", "conversation_name", "tools_json", "lost_call_ids", "summary", "clock")
+    __slots__ = ("rollout_id", "call_id", "parent_call_id", "messages", "token_ids", "replace_history", "compact", "max_tokens", "conversation_name", "tools_json", "lost_call_ids", "summary", "clock", "stop")
     ROLLOUT_ID_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     PARENT_CALL_ID_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +59,7 @@ class CompactAndGenerateRequest(_message.Message):
     LOST_CALL_IDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
     rollout_id: str
     call_id: str
     parent_call_id: str
@@ -64,7 +73,8 @@ class CompactAndGenerateRequest(_message.Message):
     lost_call_ids: _containers.RepeatedScalarFieldContainer[str]
     summary: str
     clock: float
-    def __init__(self, rollout_id: _Optional[str] = ..., call_id: _Optional[str] = ..., parent_call_id: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[_call_pb2.Message, _Mapping]]] = ..., token_ids: _Optional[bytes] = ..., replace_history: bool = ..., compact: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., max_tokens: _Optional[int] = ..., conversation_name: _Optional[str] = ..., tools_json: _Optional[str] = ..., lost_call_ids: _Optional[_Iterable[str]] = ..., summary: _Optional[str] = ..., clock: _Optional[float] = ...) -> None: ...
+    stop: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rollout_id: _Optional[str] = ..., call_id: _Optional[str] = ..., parent_call_id: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[_call_pb2.Message, _Mapping]]] = ..., token_ids: _Optional[bytes] = ..., replace_history: bool = ..., compact: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., max_tokens: _Optional[int] = ..., conversation_name: _Optional[str] = ..., tools_json: _Optional[str] = ..., lost_call_ids: _Optional[_Iterable[str]] = ..., summary: _Optional[str] = ..., clock: _Optional[float] = ..., stop: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CompactAndGenerateResponse(_message.Message):
     __slots__ = ("reply", "boundary", "usage")
@@ -127,67 +137,3 @@ class ListTracesResponse(_message.Message):
     last: bool
     rollout_trained_tokens: int
     def __init__(self, rollout: _Optional[_Union[_rollout_pb2.Rollout, _Mapping]] = ..., trace: _Optional[_Union[_rollout_pb2.Trace, _Mapping]] = ..., trace_index: _Optional[int] = ..., trace_count: _Optional[int] = ..., cursor: _Optional[str] = ..., last: bool = ..., rollout_trained_tokens: _Optional[int] = ...) -> None: ...
-
-class GetRolloutRequest(_message.Message):
-    __slots__ = ("rollout_id", "page_size", "page_token", "call_id")
-    ROLLOUT_ID_FIELD_NUMBER: _ClassVar[int]
-    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
-    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    CALL_ID_FIELD_NUMBER: _ClassVar[int]
-    rollout_id: str
-    page_size: int
-    page_token: str
-    call_id: str
-    def __init__(self, rollout_id: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., call_id: _Optional[str] = ...) -> None: ...
-
-class GetRolloutResponse(_message.Message):
-    __slots__ = ("rollout", "settings", "heads", "calls", "next_page_token", "prompt_token_ids", "pending_call_ids")
-    ROLLOUT_FIELD_NUMBER: _ClassVar[int]
-    SETTINGS_FIELD_NUMBER: _ClassVar[int]
-    HEADS_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    PENDING_CALL_IDS_FIELD_NUMBER: _ClassVar[int]
-    rollout: _rollout_pb2.Rollout
-    settings: _rollout_pb2.RolloutSettings
-    heads: _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Head]
-    calls: _containers.RepeatedCompositeFieldContainer[_call_pb2.Call]
-    next_page_token: str
-    prompt_token_ids: bytes
-    pending_call_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, rollout: _Optional[_Union[_rollout_pb2.Rollout, _Mapping]] = ..., settings: _Optional[_Union[_rollout_pb2.RolloutSettings, _Mapping]] = ..., heads: _Optional[_Iterable[_Union[_rollout_pb2.Head, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[_call_pb2.Call, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., prompt_token_ids: _Optional[bytes] = ..., pending_call_ids: _Optional[_Iterable[str]] = ...) -> None: ...
-
-class ListRolloutsRequest(_message.Message):
-    __slots__ = ("run", "page_size", "page_token")
-    RUN_FIELD_NUMBER: _ClassVar[int]
-    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
-    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    run: str
-    page_size: int
-    page_token: str
-    def __init__(self, run: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
-
-class ListRolloutsResponse(_message.Message):
-    __slots__ = ("rollouts", "next_page_token")
-    ROLLOUTS_FIELD_NUMBER: _ClassVar[int]
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    rollouts: _containers.RepeatedCompositeFieldContainer[_rollout_pb2.Rollout]
-    next_page_token: str
-    def __init__(self, rollouts: _Optional[_Iterable[_Union[_rollout_pb2.Rollout, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
-
-class DeleteRolloutsRequest(_message.Message):
-    __slots__ = ("run", "rollout_ids", "finished_before")
-    RUN_FIELD_NUMBER: _ClassVar[int]
-    ROLLOUT_IDS_FIELD_NUMBER: _ClassVar[int]
-    FINISHED_BEFORE_FIELD_NUMBER: _ClassVar[int]
-    run: str
-    rollout_ids: _containers.RepeatedScalarFieldContainer[str]
-    finished_before: float
-    def __init__(self, run: _Optional[str] = ..., rollout_ids: _Optional[_Iterable[str]] = ..., finished_before: _Optional[float] = ...) -> None: ...
-
-class DeleteRolloutsResponse(_message.Message):
-    __slots__ = ("deleted",)
-    DELETED_FIELD_NUMBER: _ClassVar[int]
-    deleted: int
-    def __init__(self, deleted: _Optional[int] = ...) -> None: ...

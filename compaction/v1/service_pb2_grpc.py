@@ -3,6 +3,8 @@
 import grpc
 import warnings
 
+from compaction.v1 import engines_pb2 as compaction_dot_v1_dot_engines__pb2
+from compaction.v1 import inspect_pb2 as compaction_dot_v1_dot_inspect__pb2
 from compaction.v1 import service_pb2 as compaction_dot_v1_dot_service__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
@@ -60,18 +62,23 @@ class CompactionServiceStub(object):
                 _registered_method=True)
         self.GetRollout = channel.unary_unary(
                 '/compaction.v1.CompactionService/GetRollout',
-                request_serializer=compaction_dot_v1_dot_service__pb2.GetRolloutRequest.SerializeToString,
-                response_deserializer=compaction_dot_v1_dot_service__pb2.GetRolloutResponse.FromString,
+                request_serializer=compaction_dot_v1_dot_inspect__pb2.GetRolloutRequest.SerializeToString,
+                response_deserializer=compaction_dot_v1_dot_inspect__pb2.GetRolloutResponse.FromString,
                 _registered_method=True)
         self.ListRollouts = channel.unary_unary(
                 '/compaction.v1.CompactionService/ListRollouts',
-                request_serializer=compaction_dot_v1_dot_service__pb2.ListRolloutsRequest.SerializeToString,
-                response_deserializer=compaction_dot_v1_dot_service__pb2.ListRolloutsResponse.FromString,
+                request_serializer=compaction_dot_v1_dot_inspect__pb2.ListRolloutsRequest.SerializeToString,
+                response_deserializer=compaction_dot_v1_dot_inspect__pb2.ListRolloutsResponse.FromString,
                 _registered_method=True)
         self.DeleteRollouts = channel.unary_unary(
                 '/compaction.v1.CompactionService/DeleteRollouts',
-                request_serializer=compaction_dot_v1_dot_service__pb2.DeleteRolloutsRequest.SerializeToString,
-                response_deserializer=compaction_dot_v1_dot_service__pb2.DeleteRolloutsResponse.FromString,
+                request_serializer=compaction_dot_v1_dot_inspect__pb2.DeleteRolloutsRequest.SerializeToString,
+                response_deserializer=compaction_dot_v1_dot_inspect__pb2.DeleteRolloutsResponse.FromString,
+                _registered_method=True)
+        self.UpdateEngines = channel.unary_unary(
+                '/compaction.v1.CompactionService/UpdateEngines',
+                request_serializer=compaction_dot_v1_dot_engines__pb2.UpdateEnginesRequest.SerializeToString,
+                response_deserializer=compaction_dot_v1_dot_engines__pb2.UpdateEnginesResponse.FromString,
                 _registered_method=True)
 
 
@@ -134,6 +141,13 @@ class CompactionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateEngines(self, request, context):
+        """Tells every replica about new weights or engines. An empty request only reads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CompactionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -159,18 +173,23 @@ def add_CompactionServiceServicer_to_server(servicer, server):
             ),
             'GetRollout': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRollout,
-                    request_deserializer=compaction_dot_v1_dot_service__pb2.GetRolloutRequest.FromString,
-                    response_serializer=compaction_dot_v1_dot_service__pb2.GetRolloutResponse.SerializeToString,
+                    request_deserializer=compaction_dot_v1_dot_inspect__pb2.GetRolloutRequest.FromString,
+                    response_serializer=compaction_dot_v1_dot_inspect__pb2.GetRolloutResponse.SerializeToString,
             ),
             'ListRollouts': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRollouts,
-                    request_deserializer=compaction_dot_v1_dot_service__pb2.ListRolloutsRequest.FromString,
-                    response_serializer=compaction_dot_v1_dot_service__pb2.ListRolloutsResponse.SerializeToString,
+                    request_deserializer=compaction_dot_v1_dot_inspect__pb2.ListRolloutsRequest.FromString,
+                    response_serializer=compaction_dot_v1_dot_inspect__pb2.ListRolloutsResponse.SerializeToString,
             ),
             'DeleteRollouts': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteRollouts,
-                    request_deserializer=compaction_dot_v1_dot_service__pb2.DeleteRolloutsRequest.FromString,
-                    response_serializer=compaction_dot_v1_dot_service__pb2.DeleteRolloutsResponse.SerializeToString,
+                    request_deserializer=compaction_dot_v1_dot_inspect__pb2.DeleteRolloutsRequest.FromString,
+                    response_serializer=compaction_dot_v1_dot_inspect__pb2.DeleteRolloutsResponse.SerializeToString,
+            ),
+            'UpdateEngines': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateEngines,
+                    request_deserializer=compaction_dot_v1_dot_engines__pb2.UpdateEnginesRequest.FromString,
+                    response_serializer=compaction_dot_v1_dot_engines__pb2.UpdateEnginesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -310,8 +329,8 @@ class CompactionService(object):
             request,
             target,
             '/compaction.v1.CompactionService/GetRollout',
-            compaction_dot_v1_dot_service__pb2.GetRolloutRequest.SerializeToString,
-            compaction_dot_v1_dot_service__pb2.GetRolloutResponse.FromString,
+            compaction_dot_v1_dot_inspect__pb2.GetRolloutRequest.SerializeToString,
+            compaction_dot_v1_dot_inspect__pb2.GetRolloutResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -337,8 +356,8 @@ class CompactionService(object):
             request,
             target,
             '/compaction.v1.CompactionService/ListRollouts',
-            compaction_dot_v1_dot_service__pb2.ListRolloutsRequest.SerializeToString,
-            compaction_dot_v1_dot_service__pb2.ListRolloutsResponse.FromString,
+            compaction_dot_v1_dot_inspect__pb2.ListRolloutsRequest.SerializeToString,
+            compaction_dot_v1_dot_inspect__pb2.ListRolloutsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -364,8 +383,35 @@ class CompactionService(object):
             request,
             target,
             '/compaction.v1.CompactionService/DeleteRollouts',
-            compaction_dot_v1_dot_service__pb2.DeleteRolloutsRequest.SerializeToString,
-            compaction_dot_v1_dot_service__pb2.DeleteRolloutsResponse.FromString,
+            compaction_dot_v1_dot_inspect__pb2.DeleteRolloutsRequest.SerializeToString,
+            compaction_dot_v1_dot_inspect__pb2.DeleteRolloutsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateEngines(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/compaction.v1.CompactionService/UpdateEngines',
+            compaction_dot_v1_dot_engines__pb2.UpdateEnginesRequest.SerializeToString,
+            compaction_dot_v1_dot_engines__pb2.UpdateEnginesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,8 @@
 """A scripted engine that answers over HTTP as vLLM does, and logs what it was sent and sampled."""
 
 import asyncio
+import base64
+import io
 import random
 import threading
 from collections import deque
@@ -18,6 +20,7 @@ class Say:
 
     what: str | list[int] = "Fine.<|im_end|>"
     status: int = 200
+    aborted: bool = False
     spoil: object = None
     hold: threading.Event | None = None
     started: threading.Event = field(default_factory=threading.Event)
@@ -30,13 +33,28 @@ class Logged:
     settings: dict
     ids: list[int]
     logprobs: list[float]
+    model: str = ""
+    salt: str | None = None
+
+
+def routing(ids, layers, top_k):
+    """A row for each of `ids`, which depends on the token and its position."""
+    seeds = np.asarray(ids, np.int64) + 7 * np.arange(len(ids))
+    rows = seeds[:, None, None] + np.arange(layers * top_k).reshape(layers, top_k)
+    return (rows % 251).astype(np.uint8)
 
 
 class ScriptedEngine:
-    """`shape` is "token_id" (vLLM 0.32), "token" (0.24 and 0.29), "rust" or "completions"."""
+    """`shape` is "token_id" (vLLM 0.32), "token" (0.24 and 0.29), "rust" or "completions".
 
-    def __init__(self, model, *, window=32768, shape="token_id", processed=True, port=0, key=None):
+    `experts` is (layers, top_k). While `paused` is "hang" or "refuse", no generation starts.
+    """
+
+    def __init__(
+        self, model, *, window=32768, shape="token_id", processed=True, port=0, key=None, experts=()
+    ):
         self.model, self.window, self.shape, self.processed = model, window, shape, processed
+        self.experts, self.version, self.paused, self.loras = experts, "default", None, set()
         self.script, self.log, self.key = deque(), [], key
         self.otherwise = lambda prompt: Say()
         self._random = random.Random(0)
@@ -101,14 +119,19 @@ class ScriptedEngine:
         )
         if len(prompt) >= self.window:
             return _error(400, "The prompt is longer than the maximum model length.")
+        if body["model"] not in {"scripted", *self.loras}:
+            return _error(404, f"The model `{body['model']}` does not exist.")
+        if self.paused == "refuse":
+            return _error(503, "Generation is paused.")
+        while self.paused:
+            await asyncio.sleep(0.005)
         if settings["top_k"] == 1 and settings["max_tokens"] == 1:  # The logprob-mode probe.
             probed = Logged(prompt, settings, [5], [0.0 if self.processed else -1.7])
             return web.json_response(self._reply(probed))
-        return await self._sample(
-            self.script.popleft() if self.script else self.otherwise(prompt), prompt, settings
-        )
+        say = self.script.popleft() if self.script else self.otherwise(prompt)
+        return await self._sample(say, prompt, settings, body)
 
-    async def _sample(self, say, prompt, settings):
+    async def _sample(self, say, prompt, settings, body):
         say.started.set()
         try:
             while say.hold and not say.hold.is_set():
@@ -121,8 +144,12 @@ class ScriptedEngine:
         ids = self.model.encode(say.what) if isinstance(say.what, str) else say.what
         ids = ids[: settings["max_tokens"]]
         logprobs = [float(np.float32(-self._random.uniform(0.01, 5))) for _ in ids]
-        self.log.append(Logged(prompt, settings, ids, logprobs))
+        self.log.append(
+            Logged(prompt, settings, ids, logprobs, body["model"], body.get("cache_salt"))
+        )
         reply = self._reply(self.log[-1])
+        if say.aborted:
+            reply["choices"][0]["finish_reason"] = "abort"
         if say.spoil:
             reply = say.spoil(reply) or reply
         return web.Response(body=reply) if isinstance(reply, bytes) else web.json_response(reply)
@@ -130,13 +157,18 @@ class ScriptedEngine:
     def _reply(self, logged):
         ids, settings = logged.ids, logged.settings
         text = self.model.decode(ids) if settings["stop"] else ""
-        stopped = ids[-1] in settings["stop_token_ids"] or any(s in text for s in settings["stop"])
+        stopped = {*ids[-1:]} & {*settings["stop_token_ids"]}
+        stopped = stopped or any(stop in text for stop in settings["stop"])
         choice = {"index": 0, "finish_reason": "stop" if stopped else "length"}
         choice |= {"token_ids": list(ids), "logprobs": self._logprobs(logged)}
         if self.shape == "completions":
             choice["prompt_token_ids"] = list(logged.prompt)
         elif self.shape != "token":
-            choice["weight_versions"] = [{"version": "default", "start": 0, "end": len(ids)}]
+            choice["weight_versions"] = [{"version": self.version, "start": 0, "end": len(ids)}]
+        if self.experts:
+            rows = routing([*logged.prompt, *ids][:-1], *self.experts)
+            np.save(file := io.BytesIO(), rows[settings.get("routed_experts_prompt_start", 0) :])
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         usage = {"prompt_tokens": len(logged.prompt), "completion_tokens": len(ids)}
         return {"choices": [choice]} | ({} if self.shape == "rust" else {"usage": usage})
 

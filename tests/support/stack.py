@@ -11,7 +11,7 @@ import grpc
 
 from compaction import Client
 from compaction import v1 as pb
-from compaction.api.server import serving_in_thread
+from compaction.embedded import serving_in_thread
 from compaction.v1.service_pb2_grpc import CompactionServiceStub
 from tests.support.engine import ScriptedEngine
 from tests.support.models import Model
@@ -66,6 +66,7 @@ class Stack:
 @contextmanager
 def running(model, engine, store, **settings):
     fields = {"model": str(model.folder), "engines": [engine.url], "store": str(store), "port": 0}
+    fields["drain_seconds"] = 0
     with (
         serving_in_thread(pb.ServerConfig(**fields | settings)) as address,
         Client(address, retry_seconds=0) as client,

@@ -1,0 +1,66 @@
+"""What the trainer has said of the engines and their weights. The store holds it."""
+
+import asyncio
+
+from compaction import v1 as pb
+from compaction.core.errors import InvalidRequestError
+from compaction.engines.engine import Engine
+from compaction.engines.pool import Pool, canonical
+from compaction.engines.vllm import public_url
+from compaction.store import shared
+from compaction.store.database import Database
+
+_POLL_SECONDS = 0.1
+
+
+class EngineState:
+    def __init__(self, db: Database, engine: Engine) -> None:
+        self._db = db
+        self._pool = engine if isinstance(engine, Pool) else None
+        self._seen = pb.EngineState()
+        self._waiting = asyncio.Lock()
+
+    async def settled(self) -> pb.EngineState:
+        """Waits while weights are being updated. However many wait, one of them asks the store."""
+        if (state := await self._read()).updating:
+            async with self._waiting:
+                while (state := await self._read()).updating:
+                    await asyncio.sleep(_POLL_SECONDS)
+        return state
+
+    async def restore_own(self) -> None:
+        """An engine that is named at start-up is wanted, even if it was once removed."""
+        if self._pool and (own := self._pool.own_urls & {*(await self._read()).removed_urls}):
+            await self._db.write(shared.update_engines, pb.UpdateEnginesRequest(), own)
+
+    async def update(self, request: pb.UpdateEnginesRequest) -> pb.UpdateEnginesResponse:
+        if request.add_urls or request.remove_urls:
+            await self._check_urls(request)
+        if request.ListFields():
+            await self._db.write(shared.update_engines, request)
+        state = await self._read()
+        return pb.UpdateEnginesResponse(
+            urls=map(public_url, self._pool.urls if self._pool else ()),
+            weight_version=state.weight_version,
+            updating=state.updating,
+        )
+
+    async def _check_urls(self, request: pb.UpdateEnginesRequest) -> None:
+        if self._pool is None:
+            raise InvalidRequestError("The model runs in-process. Serve with --engine instead.")
+        await self._read()
+        whole = {public_url(url): url for url in self._pool.urls}
+        request.add_urls[:] = map(canonical, request.add_urls)
+        request.remove_urls[:] = [
+            whole.get(public_url(url), canonical(url)) for url in request.remove_urls
+        ]
+        if set(request.add_urls) & set(request.remove_urls):
+            raise InvalidRequestError("An engine cannot be both added and removed.")
+        await asyncio.gather(*map(self._pool.examine, request.add_urls))
+
+    async def _read(self) -> pb.EngineState:
+        state = await self._db.peek(shared.engines)
+        if self._pool and state != self._seen:
+            self._pool.use(state.added_urls, state.removed_urls)
+        self._seen = state
+        return state

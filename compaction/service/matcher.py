@@ -1,0 +1,198 @@
+"""Turns a full history into a parent call and new messages.
+
+It takes the longest prefix that ends in a known reply. If the history also departs from what
+followed that reply before, or changes the tools, it is a rewrite.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from compaction import v1 as pb
+from compaction.chat.chat import Chat
+from compaction.core import echoes, tree
+from compaction.core.context import Context, History, reply_entry
+from compaction.service import prompts
+from compaction.service.prompts import Draft
+from compaction.store import calls, prefixes
+from compaction.store.database import Connection
+from compaction.store.prefixes import Hit, Kind
+from compaction.store.rollouts import Row
+
+_ANSWERED = (Kind.ANSWERED, Kind.FOLLOWED)
+
+
+class Asked:
+    """A request's history and tools, with their digests."""
+
+    def __init__(self, messages: Sequence[pb.Message], tools_json: str) -> None:
+        self.messages, self.tools_json = messages, tools_json
+        self.prints = [echoes.fingerprint(message) for message in messages]
+        self.chain = echoes.chain(self.prints)
+        self.replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
+        self.tools = echoes.digest(echoes.canonical(tools_json or "[]"))
+        self.whole = echoes.digest(self.chain[-1], self.tools)
+
+    def prefix(self, at: int) -> bytes:
+        return echoes.with_reasoning(self.chain[at], self.messages[at])
+
+    def reply(self, at: int) -> bytes:
+        return echoes.with_reasoning(self.prints[at], self.messages[at])
+
+    def marker(self, at: int) -> bytes:
+        """Of a prefix together with the tools."""
+        return echoes.digest(self.chain[at], self.tools, b"tools")
+
+
+@dataclass
+class Match:
+    asked: Asked
+    # Earlier calls for this very request.
+    repeats: list[Hit]
+    # The call whose reply ends the known prefix, and where the messages after it start.
+    known: Hit | None = None
+    start: int = 0
+    # With no known prefix, a rewrite hangs from the last call of the conversation that it changes.
+    parent_call_id: str = ""
+    boundary: pb.Boundary | None = None
+    # Of a rewrite: the messages from `start` on, in which known replies have their sampled ids.
+    entries: History = field(default_factory=tuple)
+
+    @property
+    def replaces(self) -> bool:
+        """The whole prompt must be written anew."""
+        return self.boundary is not None and (self.known is None or self.boundary.tools_changed)
+
+    def draft(self, chat: Chat, parent: Context) -> Draft:
+        assert self.boundary is not None
+        messages = self.asked.messages
+        if not self.replaces:
+            return prompts.diverged(
+                chat, parent, messages[self.start :], self.entries, self.boundary
+            )
+        kept = parent.history if self.known else ()
+        return prompts.replaced(chat, parent, messages, kept + self.entries, self.boundary)
+
+    def record(self, db: Connection, row: Row, number: int, reply: pb.Message) -> None:
+        """Lets later requests find the call that answered this one."""
+        asked, end = self.asked, len(self.asked.chain) - 1
+        alone = echoes.fingerprint(reply)
+        answered = echoes.digest(asked.chain[end], alone)
+        digests = [(asked.prefix(at), Kind.PREFIX) for at in range(self.start, end + 1)]
+        if self.known is None:
+            digests.append((asked.marker(0), Kind.PREFIX))
+        digests += [(asked.whole, Kind.REQUEST)]
+        digests += [(echoes.digest(answered, asked.tools, b"tools"), Kind.PREFIX)]
+        for plain, kind in ((answered, Kind.ANSWERED), (alone, Kind.REPLY)):
+            digests += [(plain, kind), (echoes.with_reasoning(plain, reply), kind)]
+        prefixes.add(db, row, number, digests)
+        if self.known:
+            both = {asked.chain[self.start - 1], asked.prefix(self.start - 1)}
+            prefixes.mark_followed(db, row, self.known.number, both)
+
+
+def match_append(db: Connection, row: Row, asked: Asked) -> Match | None:
+    """The usual case, in one small query: the history only adds to the last reply."""
+    if not asked.replies:
+        return None
+    last = asked.replies[-1]
+    hits = _find(db, row, [asked.prefix(last), asked.marker(last), asked.whole])
+    found = _known_prefix(asked, hits, [last])
+    return found if found.known and not _changes(found, hits) else None
+
+
+def match(db: Connection, row: Row, asked: Asked) -> Match:
+    count = len(asked.messages)
+    digests = [*map(asked.prefix, range(count)), *map(asked.reply, asked.replies), asked.whole]
+    hits = _find(db, row, [*digests, *map(asked.marker, {0, *asked.replies})])
+    found = _known_prefix(asked, hits, asked.replies)
+    shared = next((at + 1 for at in reversed(range(count)) if _live(hits[asked.prefix(at)])), 0)
+    sampled = _sampled_replies(found, hits)
+    if found.known:
+        edited, new_tools = _departs(found.known), _has_new_tools(found, hits)
+    elif related := _related(asked, hits, shared, sampled):
+        found.parent_call_id = _last_call(db, row, related)
+        new_tools = bool(shared) and not hits[asked.marker(0)]
+        edited = shared < count or not new_tools
+    else:
+        return found
+    if found.repeats:
+        found.boundary = pb.Boundary(kind=pb.BOUNDARY_KIND_BRANCH, tools_changed=new_tools)
+    elif edited or new_tools:
+        found.boundary = pb.Boundary(kind=pb.BOUNDARY_KIND_REWRITE, tools_changed=new_tools)
+        if edited:
+            found.boundary.first_changed_message = max(shared, found.start)
+    found.entries = tuple(
+        reply_entry(calls.record(db, row, sampled[at].number))
+        if at in sampled
+        else pb.Entry(message=asked.messages[at])
+        for at in range(found.start, count)
+    )
+    return found
+
+
+Hits = defaultdict[bytes, list[Hit]]
+
+
+def _find(db: Connection, row: Row, digests: list[bytes]) -> Hits:
+    hits: Hits = defaultdict(list)
+    for hit in prefixes.find(db, row, list(set(digests))):
+        hits[hit.digest].append(hit)
+    return hits
+
+
+def _known_prefix(asked: Asked, hits: Hits, replies: list[int]) -> Match:
+    for at in reversed(replies):
+        if answered := [hit for hit in hits[asked.prefix(at)] if hit.kind in _ANSWERED]:
+            # Of equal replies, take one that arrived and that nothing has gone on from yet.
+            known = max(answered, key=lambda hit: (not hit.lost, not _departs(hit), hit.number))
+            return Match(asked, hits[asked.whole], known, at + 1, known.call_id)
+    return Match(asked, hits[asked.whole])
+
+
+def _departs(known: Hit) -> bool:
+    """A reply that arrived has followed this one already, and the history does not hold it."""
+    return known.kind == Kind.FOLLOWED and not known.head
+
+
+def _has_new_tools(found: Match, hits: Hits) -> bool:
+    assert found.known is not None
+    same = hits[found.asked.marker(found.start - 1)]
+    return all(hit.number != found.known.number for hit in same)
+
+
+def _changes(found: Match, hits: Hits) -> bool:
+    assert found.known is not None
+    return _has_new_tools(found, hits) or (_departs(found.known) and not found.repeats)
+
+
+def _live(hits: list[Hit]) -> list[Hit]:
+    return [hit for hit in hits if not hit.lost]
+
+
+def _sampled_replies(found: Match, hits: Hits) -> dict[int, Hit]:
+    """The known replies after the prefix, by their place. Equal ones are taken in call order."""
+    sampled, number = {}, found.known.number if found.known else 0
+    for at in found.asked.replies:
+        if at >= found.start and (equal := _live(hits[found.asked.reply(at)])):
+            sampled[at] = next((hit for hit in equal if hit.number > number), equal[-1])
+            number = sampled[at].number
+    return sampled
+
+
+def _related(asked: Asked, hits: Hits, shared: int, sampled: dict[int, Hit]) -> Hit | None:
+    """A call of the conversation that the history changes, or None if it starts its own."""
+    if sampled:
+        return sampled[max(sampled)]
+    if not shared:
+        return None
+    only_system = all(m.role in ("system", "developer") for m in asked.messages[:shared])
+    # With other tools and another task, one system message does not make it the same agent.
+    related = _live(hits[asked.marker(0) if only_system else asked.prefix(shared - 1)])
+    return related[-1] if related else None
+
+
+def _last_call(db: Connection, row: Row, related: Hit) -> str:
+    below = tree.descendants(calls.nodes(db, row), related.number)
+    heads = [call_id for call_id, number in calls.heads(db, row).items() if number in below]
+    return heads[-1] if heads else related.call_id

@@ -1,0 +1,57 @@
+"""Queries on what HTTP requests held, by digest: how a full history finds its calls."""
+
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from compaction.store.database import Connection
+from compaction.store.rollouts import Row
+
+_IN_A_QUERY = 500
+
+
+class Kind(IntEnum):
+    # A prefix of the call's request.
+    PREFIX = 0
+    # All of the request, with its tools.
+    REQUEST = 1
+    # The request and then the reply.
+    ANSWERED = 2
+    # The same, once a later request has gone on from there.
+    FOLLOWED = 3
+    # The reply alone.
+    REPLY = 4
+
+
+class Hit(NamedTuple):
+    digest: bytes
+    kind: int
+    number: int
+    call_id: str
+    head: bool
+    lost: bool
+
+
+def find(db: Connection, row: Row, digests: Sequence[bytes]) -> list[Hit]:
+    hits = []
+    for start in range(0, len(digests), _IN_A_QUERY):
+        some = digests[start : start + _IN_A_QUERY]
+        hits += db.execute(
+            "SELECT digest, kind, p.number, c.call_id, h.call_id IS NOT NULL, l.call_id IS NOT NULL"
+            " FROM prefixes p JOIN calls c ON c.rollout = p.rollout AND c.number = p.number"
+            " LEFT JOIN heads h ON h.rollout = p.rollout AND h.call_id = c.call_id"
+            " LEFT JOIN lost_calls l ON l.rollout = p.rollout AND l.call_id = c.call_id"
+            f" WHERE p.rollout = ? AND digest IN ({', '.join('?' * len(some))})",
+            (row.key, *some),
+        ).fetchall()
+    return sorted(map(Hit._make, hits), key=lambda hit: hit.number)
+
+
+def add(db: Connection, row: Row, number: int, digests: Iterable[tuple[bytes, Kind]]) -> None:
+    rows = [(row.key, digest, number, int(kind)) for digest, kind in dict(digests).items()]
+    db.executemany("INSERT INTO prefixes VALUES (?, ?, ?, ?)", rows)
+
+
+def mark_followed(db: Connection, row: Row, number: int, digests: Iterable[bytes]) -> None:
+    query = "UPDATE prefixes SET kind = ? WHERE rollout = ? AND digest = ? AND number = ?"
+    db.executemany(query, [(int(Kind.FOLLOWED), row.key, one, number) for one in digests])
