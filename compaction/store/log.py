@@ -8,7 +8,7 @@ import time
 from compaction import v1 as pb
 from compaction.core.errors import RolloutFinishedError
 from compaction.core.tree import HTTP_SUFFIX
-from compaction.store import calls, groups, rollouts
+from compaction.store import calls, groups, images, rollouts
 from compaction.store.database import Connection
 from compaction.store.rollouts import COLUMNS, Row
 
@@ -118,8 +118,10 @@ def deletable(db: Connection, request: pb.DeleteRolloutsRequest) -> list[list[in
 def delete(db: Connection, keys: list[int]) -> int:
     counted = db.execute("UPDATE counters SET deletions = deletions + 1 RETURNING deletions")
     (deletion,) = counted.fetchone()
+    digests = images.used_by(db, keys)
     query = "DELETE FROM rollouts WHERE key = ? RETURNING run, group_id"
     deleted = [groups.Key(*found) for key in keys for found in db.execute(query, (key,)).fetchall()]
+    images.delete_unused(db, digests)
     marks = [(deletion, key) for key in keys]
     db.executemany("UPDATE log SET rollout = NULL, deletion = ? WHERE rollout = ?", marks)
     for group in {group for group in deleted if group.group_id}:

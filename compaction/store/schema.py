@@ -91,6 +91,15 @@ MIGRATIONS = [
         PRIMARY KEY (rollout, digest, number)
     ) WITHOUT ROWID;
 
+    -- Each image once, by the SHA-256 of its file. It goes with the last rollout that uses it.
+    CREATE TABLE images (digest BLOB PRIMARY KEY, data BLOB NOT NULL);
+    CREATE TABLE image_uses (
+        rollout INTEGER NOT NULL REFERENCES rollouts ON DELETE CASCADE,
+        digest BLOB NOT NULL REFERENCES images,
+        PRIMARY KEY (rollout, digest)
+    ) WITHOUT ROWID;
+    CREATE INDEX image_users ON image_uses (digest);
+
     -- One entry for each finish of a rollout, and for each closing of a group (with group_id).
     -- turn counts a run's groups, a rollout in none being one, so that readers can share them.
     -- An entry outlives what it lists, with the number of the deletion, so that a cursor on it
