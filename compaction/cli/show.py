@@ -5,23 +5,18 @@ from pathlib import Path
 
 from rich.console import Console
 
-from compaction import Client, InvalidRequestError, UnavailableError
+from compaction import Client, InvalidRequestError
+from compaction.chat.pinned import pinned_tokenizer
+from compaction.cli.reading import connect
 from compaction.show import page, terminal
-from compaction.show.decode import pinned_tokenizer
 from compaction.show.report import Report
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.rollout_id is None and arguments.html is not None:
         raise InvalidRequestError("--html needs a rollout: compaction show ROLLOUT --html FILE.")
-    try:
-        with Client(arguments.address, retry_seconds=0) as client:
-            (_list if arguments.rollout_id is None else _show)(client, arguments)
-    except UnavailableError as error:
-        raise UnavailableError(
-            f"No service answers at {arguments.address}. Start `compaction serve`, or give "
-            f"--address. ({error})"
-        ) from None
+    with connect(arguments.address) as client:
+        (_list if arguments.rollout_id is None else _show)(client, arguments)
     return 0
 
 

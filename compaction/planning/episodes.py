@@ -12,6 +12,7 @@ from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.chat.imitation import imitate
 from compaction.chat.model import ChatModel
+from compaction.chat.pinned import require_pinned
 from compaction.core.context import tools_of
 from compaction.core.errors import CompactionError, InvalidRequestError
 from compaction.core.limits import Limits
@@ -39,8 +40,7 @@ class Episode:
 def recorded(client: Client, rollout_id: str, model: ChatModel) -> Episode:
     """The rollout's actions. Its own summaries and compactions are left out."""
     settings = client.get_rollout(rollout_id).settings
-    if settings.tokenizer_digest != model.tokenizer.digest:
-        raise InvalidRequestError(f"Rollout {rollout_id!r} has another tokenizer than --model's.")
+    require_pinned(model.tokenizer, settings)
     episode = Episode(
         pb.StartRolloutRequest(
             rollout_id=rollout_id,

@@ -5,10 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from compaction import Span, Trace
-from compaction import v1 as pb
-from compaction.chat.files import read_model
 from compaction.chat.tokenizer import Tokenizer
-from compaction.core.errors import InvalidRequestError, SettingsMismatchError
 
 # Bytes that stay incomplete for this many pieces are invalid. Waiting on would be quadratic.
 _LONGEST_WAIT = 32
@@ -21,24 +18,6 @@ class Passage(NamedTuple):
     span: Span
     # One for each token. A character that is split across tokens goes to the last of them.
     sampled: list[str]
-
-
-def pinned_tokenizer(settings: pb.RolloutSettings, model: str | None) -> Tokenizer:
-    source, fix = model or settings.model, "Give --model the files that it was served with."
-    try:
-        files = read_model(source)
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"Cannot load the rollout's tokenizer. {fix} {error}") from None
-    try:
-        tokenizer = Tokenizer(files.tokenizer_json, "", ())
-    except Exception as error:  # tokenizers raises plain Exception.
-        raise InvalidRequestError(f"The tokenizer of {source!r} is broken: {error!r}") from None
-    if tokenizer.digest != settings.tokenizer_digest:
-        raise SettingsMismatchError(
-            f"The tokenizer of {source!r} has the digest {tokenizer.digest[:12]}, and the rollout "
-            f"pinned {settings.tokenizer_digest[:12]}, so the text would be wrong. {fix}"
-        )
-    return tokenizer
 
 
 def passages(trace: Trace, tokenizer: Tokenizer) -> Iterator[Passage]:
