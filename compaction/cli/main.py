@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import math
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -11,18 +12,25 @@ from compaction.client.transport import ADDRESS
 from compaction.core.errors import CompactionError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# By the module that is missing. Any other belongs to `server`.
+_EXTRAS = {
+    "psycopg": "postgres",
+    "psycopg_pool": "postgres",
+    "pyarrow": "export",
+    "torch": "local",
+    "transformers": "local",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     try:
-        command = importlib.import_module(f"compaction.cli.{arguments.command}")
+        return int(importlib.import_module(f"compaction.cli.{arguments.command}").run(arguments))
     except ModuleNotFoundError as error:
-        extra = "local" if arguments.command == "demo" else "server"
+        missing = str(error.name).partition(".")[0]
+        extra = "local" if arguments.command == "demo" else _EXTRAS.get(missing, "server")
         return _fail(f"`{arguments.command}` needs compaction-service[{extra}] installed: {error}")
-    try:
-        return int(command.run(arguments))
     except CompactionError as error:
         return _fail(str(error))
     except KeyboardInterrupt:
@@ -63,15 +71,13 @@ def _parser() -> argparse.ArgumentParser:
 
     show = commands.add_parser("show", help="list a run's rollouts, or print one")
     show.add_argument("rollout_id", nargs="?", metavar="ROLLOUT", help="default: list them")
-    show.add_argument("--address", default=ADDRESS, help="default: %(default)s")
-    show.add_argument("--run", help="list only this run")
+    _add_service_options(show, "list")
     show.add_argument("--html", metavar="FILE", help="write the rollout as one page instead")
     show.add_argument("--model", metavar="NAME_OR_DIR", help="default: the rollout's own")
 
     plan = commands.add_parser("plan", help="price strategies on past episodes, with no model")
     plan.add_argument("file", nargs="?", metavar="JSONL", help="transcripts; default: the server's")
-    plan.add_argument("--address", default=ADDRESS, help="default: %(default)s")
-    plan.add_argument("--run", help="replay only this run of the server's")
+    _add_service_options(plan, "replay")
     plan.add_argument("--model", metavar="NAME_OR_DIR", help="default: the rollouts' own")
     plan.add_argument("--chat-template", metavar="FILE", help="instead of the model's own")
     plan.add_argument(
@@ -86,9 +92,62 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--summary-tokens", type=int, default=500, help="default: %(default)s")
     plan.add_argument("--limit", type=int, default=20, help="episodes (default: %(default)s)")
 
+    _add_verify(commands.add_parser("verify", help="check stored traces, and their logprobs"))
+    _add_export(commands.add_parser("export", help="write traces to Parquet or JSONL"))
+    _add_prune(commands.add_parser("prune", help="delete finished rollouts"))
+
     demo = commands.add_parser("demo", help="the whole job on a small model")
     demo.add_argument("--model", default=DEMO_MODEL, help="default: %(default)s")
     return parser
+
+
+def _add_verify(verify: argparse.ArgumentParser) -> None:
+    verify.add_argument("rollout_ids", nargs="*", metavar="ROLLOUT", help="default: all finished")
+    _add_service_options(verify, "check")
+    verify.add_argument("--limit", type=_positive, help="rollouts (default: all)")
+    scorer = verify.add_mutually_exclusive_group()
+    scorer.add_argument("--engine", metavar="URL", help="recompute logprobs on this vLLM server")
+    scorer.add_argument("--model", metavar="NAME_OR_DIR", help="recompute them in this process")
+    verify.add_argument("--weight-version", help="recompute only what this version sampled")
+    verify.add_argument(
+        "--tolerance", type=float, default=1e-3, help="of any one logprob (default: %(default)s)"
+    )
+    verify.add_argument(
+        "--mean-tolerance", type=float, default=math.inf, help="of a trace's mean (default: none)"
+    )
+
+
+def _add_export(export: argparse.ArgumentParser) -> None:
+    export.add_argument("file", metavar="FILE", help="ending in .parquet or .jsonl")
+    export.add_argument("rollout_ids", nargs="*", metavar="ROLLOUT", help="default: all finished")
+    _add_service_options(export, "export")
+    export.add_argument("--limit", type=_positive, help="rollouts (default: all)")
+    export.add_argument("--cursor", help="go on after an earlier export, which printed this")
+    export.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+
+
+def _add_prune(prune: argparse.ArgumentParser) -> None:
+    prune.add_argument("rollout_ids", nargs="*", metavar="ROLLOUT", help="only these")
+    _add_service_options(prune, "delete from")
+    prune.add_argument("--older-than", metavar="AGE", help="since finishing, such as 12h or 7d")
+    prune.add_argument("--yes", action="store_true", help="delete (default: show what would go)")
+
+
+def _add_service_options(parser: argparse.ArgumentParser, verb: str) -> None:
+    parser.add_argument("--address", default=ADDRESS, help="default: %(default)s")
+    parser.add_argument("--run", type=_name, help=f"{verb} only this run")
+
+
+def _name(text: str) -> str:
+    if not text:  # An unset shell variable would otherwise mean every run.
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError("it must be a whole number from 1 to 2**31")
+    return int(text)
 
 
 def _add_model_options(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,1 @@
+"""Traces as rows of a table, and those rows as files."""

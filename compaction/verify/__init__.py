@@ -1,0 +1,1 @@
+"""Checks stored traces against the recorded calls, and their logprobs against a model."""
