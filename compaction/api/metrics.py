@@ -11,6 +11,11 @@ def application(service: Service) -> web.Application:
         body = generate_latest((await service.measure()).registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
+    async def alive(_: web.Request) -> web.Response:
+        """For probes that cannot ask gRPC's health service through TLS."""
+        return web.Response(text="OK")
+
     app = web.Application()
+    app.router.add_get("/health", alive)
     app.router.add_get("/metrics", show)
     return app
