@@ -1,0 +1,59 @@
+"""Runs a trainer's own code in its own environment, with Ray and vLLM kept on loopback."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import tomllib
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support.environments import CACHE
+from tests.support.models import ROOT
+
+JOBS = ROOT / "tests/integration/trainers"
+_PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+SDK = _PROJECT["dependencies"]
+SERVER = [*SDK, *_PROJECT["optional-dependencies"]["server"]]
+
+
+def vllm_packages():
+    (folder,) = CACHE.glob("vllm/lib/*/site-packages")
+    return folder
+
+
+def recipe(page, language):
+    """The page's blocks of code in that language."""
+    text = (ROOT / "docs/trainers" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+@contextmanager
+def job(python, name, folder, *arguments, env=os.environ, path=()):
+    # Without this file Ray asks cloud metadata addresses where it is.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    private = {
+        "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
+        "HOME": str(folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, JOBS, *path])),
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [python, JOBS / name, *map(str, arguments)]
+    options = {"cwd": folder, "env": {**env, **private}, "stdout": 2, "start_new_session": True}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def outcome(python, name, folder, *arguments, **options):
+    """What the job left in outcome.json."""
+    with job(python, name, folder, *arguments, **options) as process:
+        assert process.wait() == 0
+    return json.loads((folder / "outcome.json").read_text())
