@@ -212,7 +212,7 @@ def test_a_rollout_stays_on_one_of_several_engines(models, tmp_path):
 
 
 def test_an_engine_that_restarts_unseen_in_another_mode_is_noticed(start, monkeypatch):
-    monkeypatch.setattr("compaction.engines.vllm._TRUSTED_SECONDS", 0.2)
+    monkeypatch.setattr("compaction.engines.http._TRUSTED_SECONDS", 0.2)
     stack = start()
     rollout = stack.client.start_rollout(sampling={"temperature": 0.7})
     rollout.generate([user("U")])

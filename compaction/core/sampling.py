@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from compaction import v1 as pb
-from compaction.core.errors import InvalidRequestError, LogprobModeError
+from compaction.core.errors import InvalidRequestError
 
 # The settings that reshape the model's distribution, each at the value that does not.
 NEUTRAL = {
@@ -64,19 +64,3 @@ def reshaping(sampling: pb.Sampling) -> list[str]:
         for name, neutral in NEUTRAL.items()
         if getattr(sampling, name) != neutral
     ]
-
-
-def check_logprob_mode(sampling: pb.Sampling, mode: pb.LogprobMode) -> None:
-    """Refuses an engine whose logprobs are not the ones that `sampling` asks to record."""
-    settings = ", ".join(reshaping(sampling))
-    if settings and mode == pb.LOGPROB_MODE_RAW and not sampling.raw_logprobs:
-        raise LogprobModeError(
-            f"The engine reports raw logprobs, which with {settings} are not those of the sampling "
-            "distribution. Start vLLM with `--logprobs-mode processed_logprobs`, or set "
-            "raw_logprobs: true in the sampling settings to record raw logprobs on purpose."
-        )
-    if settings and mode == pb.LOGPROB_MODE_PROCESSED and sampling.raw_logprobs:
-        raise LogprobModeError(
-            f"raw_logprobs is set, but the engine reports logprobs after applying {settings}. "
-            "Start vLLM with `--logprobs-mode raw_logprobs`, or remove raw_logprobs."
-        )

@@ -1,6 +1,6 @@
 """What an engine is, and the checks that everything it samples must pass."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -29,10 +29,14 @@ class Sample:
     token_ids: Sequence[int]
     logprobs: Sequence[float]
     finish_reason: pb.FinishReason
-    logprob_mode: pb.LogprobMode
+    logprob_mode: pb.LogprobMode = pb.LOGPROB_MODE_UNSPECIFIED
     weight_versions: Sequence[pb.WeightVersion] = ()
     # Tokens by layers by top-k: from the job's `experts_from` up to the last token but one.
     routed_experts: npt.NDArray[Any] | None = None
+
+
+async def _unchanged() -> None:
+    pass
 
 
 class Job(NamedTuple):
@@ -47,6 +51,8 @@ class Job(NamedTuple):
     epoch: str = ""
     # The routing of the prompt's tokens before this one is already recorded.
     experts_from: int = 0
+    # Called after any wait, before a request is sent. It raises if `epoch` has passed meanwhile.
+    confirm: Callable[[], Awaitable[None]] = _unchanged
 
 
 class Engine(Protocol):

@@ -4,41 +4,35 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import dataclass
 
 from cachetools import LRUCache
 
 from compaction import v1 as pb
 from compaction.core.errors import EngineFailedError, InvalidRequestError, UnavailableError
 from compaction.core.tokens import Prompt
-from compaction.engines.engine import Job, Sample
-from compaction.engines.vllm import VllmEngine, parse_url
+from compaction.engines.engine import Job, PausedError, Sample
+from compaction.engines.http import HttpEngine
+from compaction.engines.member import Member
+from compaction.engines.server import Address
 
 _TRIES = 3
-# How long an engine that failed is the last choice.
-_SHUNNED_SECONDS = 5
 _ROLLOUTS_REMEMBERED = 200_000
 # An engine is full past this many times the mean load, and this many calls more. Moving a rollout
 # costs a prefill of its whole context, so staying is allowed more than arriving.
 _FULL_FOR_NEW, _FULL_FOR_OLD = (1.25, 16), (1.5, 32)
 
 
-@dataclass(eq=False)
-class _Member:
-    url: str
-    engine: VllmEngine
-    load: int = 0
-    shunned_until: float = 0
-
-
 class Pool:
     """`own` are the connected engines of the config, by their URLs. They fix the window."""
 
-    def __init__(self, own: dict[str, VllmEngine], make: Callable[[str], VllmEngine]) -> None:
+    def __init__(
+        self, own: dict[str, HttpEngine], make: Callable[[str], HttpEngine], patience: float
+    ) -> None:
         self.window = min(engine.window for engine in own.values())
-        self._make = make
-        self._members = {canonical(u): _Member(canonical(u), engine) for u, engine in own.items()}
+        self._make, self._patience = make, patience
+        self._members: dict[str, Member] = {}
+        for url, engine in own.items():
+            self._join(str(Address.parse(url)), engine)
         self.own_urls = set(self._members)
         self._homes: LRUCache[str, str] = LRUCache(_ROLLOUTS_REMEMBERED)
         self._leaving: set[asyncio.Task[None]] = set()
@@ -67,42 +61,42 @@ class Pool:
     def use(self, added: Collection[str], removed: Collection[str]) -> None:
         wanted = self.own_urls.union(added).difference(removed)
         for url in wanted - self._members.keys():
-            self._members[url] = _Member(url, self._make(url))
+            self._join(url, self._make(url))
         for url in self._members.keys() - wanted:
-            task = asyncio.create_task(_close_when_idle(self._members.pop(url)))
+            task = asyncio.create_task(self._members.pop(url).close_when_idle())
             self._leaving.add(task)
             task.add_done_callback(self._leaving.discard)
 
     async def check(self, sampling: pb.Sampling) -> None:
         for member in list(self._members.values()):
-            # It is checked again before it generates.
-            with suppress(UnavailableError, EngineFailedError):
-                await member.engine.check(sampling)
+            await member.engine.check(sampling)
 
     async def generate(self, prompt: Prompt, sampling: pb.Sampling, job: Job) -> Sample:
         failure: Exception = UnavailableError("The service has no engine. Add one.")
-        tried: list[_Member] = []
+        tried: list[Member] = []
         while len(tried) < _TRIES and (member := self._choose(job, tried)):
             tried.append(member)
-            member.load += 1
             try:
-                sample = await member.engine.generate(prompt, sampling, job)
+                sample = await member.generate(prompt, sampling, job)
             except (UnavailableError, EngineFailedError) as error:
-                member.shunned_until, failure = time.monotonic() + _SHUNNED_SECONDS, error
+                # A pause ends, so it is worth waiting for whatever the others said.
+                failure = failure if isinstance(failure, PausedError) else error
+                await job.confirm()
             else:
                 self._homes[job.rollout_id] = member.url
                 return sample
-            finally:
-                member.load -= 1
         raise failure
 
     async def close(self) -> None:
         for task in self._leaving:
             task.cancel()
-        closing = [member.engine.close() for member in self._members.values()]
+        closing = [member.close() for member in self._members.values()]
         await asyncio.gather(*self._leaving, *closing, return_exceptions=True)
 
-    def _choose(self, job: Job, tried: list[_Member]) -> _Member | None:
+    def _join(self, url: str, engine: HttpEngine) -> None:
+        self._members[url] = Member(url, engine, self._members.values(), self._patience)
+
+    def _choose(self, job: Job, tried: list[Member]) -> Member | None:
         members = [member for member in self._members.values() if member not in tried]
         now = time.monotonic()
         members = [member for member in members if member.shunned_until < now] or members
@@ -110,7 +104,7 @@ class Pool:
             return members[0] if members else None
         mean = sum(member.load for member in members) / len(members)
 
-        def has_room(member: _Member, full: tuple[float, int]) -> bool:
+        def has_room(member: Member, full: tuple[float, int]) -> bool:
             return member.load < full[0] * mean + full[1]
 
         home = self._members.get(self._homes.get(job.rollout_id, ""))
@@ -120,15 +114,3 @@ class Pool:
         key = job.group_id or job.rollout_id
         roomy = (member for member in members if has_room(member, _FULL_FOR_NEW))
         return max(roomy, key=lambda m: hashlib.sha256(f"{m.url} {key}".encode()).digest())
-
-
-def canonical(url: str) -> str:
-    return str(parse_url(url))
-
-
-async def _close_when_idle(member: _Member) -> None:
-    try:
-        while member.load:
-            await asyncio.sleep(1)
-    finally:
-        await member.engine.close()

@@ -11,14 +11,18 @@ from typing import Any
 from compaction import v1 as pb
 from compaction.chat.model import ChatModel
 from compaction.core.errors import EngineFailedError, InvalidRequestError, UnavailableError
+from compaction.core.limits import Limits
 from compaction.engines.engine import Engine
+from compaction.engines.http import HttpEngine
+from compaction.engines.mapping import Known
 from compaction.engines.pool import Pool
-from compaction.engines.vllm import Known, VllmEngine
 from compaction.engines.vllm_process import VllmProcess
 
 logger = logging.getLogger(__name__)
 
 _ENGINE_WAIT_SECONDS = 600
+# The share of the longest generation for which an engine may be silent: 150 s by default.
+_PATIENCE = 1 / 48
 # Digits, spaces and accents tell tokenizers apart, and nobody can know what follows it.
 _PROBE_TEXT = "Order 12345:  naïve café.\nMy favourite word is"
 
@@ -32,8 +36,9 @@ async def open_engine(
     else:
         ids = model.tokenizer.encode(_PROBE_TEXT)
         known = Known(config.model, model.vocab_size, _PROBE_TEXT, ids)
-        make = partial(VllmEngine, known=known, reuse_prefix_cache=config.reuse_prefix_cache)
-        engine = Pool(dict([await _open(url, config, make, stack) for url in config.engines]), make)
+        make = partial(HttpEngine, known=known, reuse_prefix_cache=config.reuse_prefix_cache)
+        own = dict([await _open(url, config, make, stack) for url in config.engines])
+        engine = Pool(own, make, Limits(config.limits).values.generation_seconds * _PATIENCE)
     stack.push_async_callback(engine.close)
     return engine
 
@@ -51,8 +56,8 @@ def _local_engine(name: str, model: ChatModel, module: Any) -> Engine:
 
 
 async def _open(
-    url: str, config: pb.ServerConfig, make: Callable[[str], VllmEngine], stack: AsyncExitStack
-) -> tuple[str, VllmEngine]:
+    url: str, config: pb.ServerConfig, make: Callable[[str], HttpEngine], stack: AsyncExitStack
+) -> tuple[str, HttpEngine]:
     process = VllmProcess(config.model, config.vllm_args) if url == "vllm" else None
     engine = make(process.url if process else url)
     stack.push_async_callback(engine.close)
@@ -75,7 +80,7 @@ async def _open(
     return process.url, engine
 
 
-async def _connect(engine: VllmEngine, keep_waiting: Callable[[], bool]) -> None:
+async def _connect(engine: HttpEngine, keep_waiting: Callable[[], bool]) -> None:
     said = ""
     while True:
         try:

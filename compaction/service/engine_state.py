@@ -5,12 +5,16 @@ import asyncio
 from compaction import v1 as pb
 from compaction.core.errors import InvalidRequestError
 from compaction.engines.engine import Engine
-from compaction.engines.pool import Pool, canonical
-from compaction.engines.vllm import public_url
+from compaction.engines.pool import Pool
+from compaction.engines.server import Address
 from compaction.store import shared
 from compaction.store.database import Database
 
 _POLL_SECONDS = 0.1
+
+
+class OutdatedError(Exception):
+    """The trainer spoke of its weights while a generation waited to be sent."""
 
 
 class EngineState:
@@ -28,6 +32,10 @@ class EngineState:
                     await asyncio.sleep(_POLL_SECONDS)
         return state
 
+    async def confirm(self, epoch: str) -> None:
+        if (state := await self._read()).updating or state.epoch != epoch:
+            raise OutdatedError
+
     async def restore_own(self) -> None:
         """An engine that is named at start-up is wanted, even if it was once removed."""
         if self._pool and (own := self._pool.own_urls & {*(await self._read()).removed_urls}):
@@ -40,7 +48,7 @@ class EngineState:
             await self._db.write(shared.update_engines, request)
         state = await self._read()
         return pb.UpdateEnginesResponse(
-            urls=map(public_url, self._pool.urls if self._pool else ()),
+            urls=[Address.parse(url).public for url in self._pool.urls] if self._pool else (),
             weight_version=state.weight_version,
             updating=state.updating,
         )
@@ -49,11 +57,10 @@ class EngineState:
         if self._pool is None:
             raise InvalidRequestError("The model runs in-process. Serve with --engine instead.")
         await self._read()
-        whole = {public_url(url): url for url in self._pool.urls}
-        request.add_urls[:] = map(canonical, request.add_urls)
-        request.remove_urls[:] = [
-            whole.get(public_url(url), canonical(url)) for url in request.remove_urls
-        ]
+        whole = {Address.parse(url).public: url for url in self._pool.urls}
+        request.add_urls[:] = [str(Address.parse(url)) for url in request.add_urls]
+        removed = map(Address.parse, request.remove_urls)
+        request.remove_urls[:] = [whole.get(address.public, str(address)) for address in removed]
         if set(request.add_urls) & set(request.remove_urls):
             raise InvalidRequestError("An engine cannot be both added and removed.")
         await asyncio.gather(*map(self._pool.examine, request.add_urls))

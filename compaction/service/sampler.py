@@ -5,13 +5,14 @@ import random
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 
 from compaction import v1 as pb
 from compaction.core.errors import UnavailableError
 from compaction.core.tokens import Prompt
 from compaction.engines import experts
 from compaction.engines.engine import ABORTED, Engine, Job, PausedError, Sample
-from compaction.service.engine_state import EngineState
+from compaction.service.engine_state import EngineState, OutdatedError
 
 _PAUSE_SECONDS = 0.5
 # What vLLM calls weights that nobody has named.
@@ -61,6 +62,8 @@ class Sampler:
         while sampled.finish_reason == ABORTED:
             try:
                 await self._go_on(sampled, prompt, sampling, job)
+            except OutdatedError:
+                continue
             except UnavailableError as error:
                 # With nothing sampled yet, the client's retry can do the waiting.
                 if not (sampled.token_ids or isinstance(error, PausedError)):
@@ -72,7 +75,8 @@ class Sampler:
         state, done = await self.state.settled(), sampled.token_ids
         prompt = prompt.extend(done)
         first = prompt.length - 1 if done else job.experts_from
-        job = job._replace(epoch=state.epoch, experts_from=first)
+        confirm = partial(self.state.confirm, state.epoch)
+        job = job._replace(epoch=state.epoch, experts_from=first, confirm=confirm)
         piece = await self.engine.generate(prompt, _rest(whole, len(done)), job)
         ids = piece.token_ids
         # These penalties count only the reply's own tokens, so a second piece would forget some.

@@ -1,18 +1,14 @@
-"""vLLM's two token routes: the bodies that they take, and what their replies must hold."""
+"""Reads a reply with `choices`, as vLLM and the servers that follow OpenAI send it."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from compaction import v1 as pb
 from compaction.core.errors import EngineFailedError
-from compaction.core.sampling import NEUTRAL
 from compaction.core.tokens import Prompt
-from compaction.engines.engine import ABORTED, Job, Sample
+from compaction.engines.engine import ABORTED, Sample
 from compaction.engines.experts import from_npy
-
-GENERATE = "/inference/v1/generate"
-COMPLETIONS = "/v1/completions"
 
 _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,
@@ -63,53 +59,14 @@ class _Reply(msgspec.Struct):
 _DECODER = msgspec.json.Decoder(_Reply)
 
 
-def request_body(
-    route: str, model: str, prompt: Prompt, sampling: pb.Sampling, job: Job, salt: str
-) -> bytes:
-    settings, model = _settings(sampling), job.lora or model
-    if sampling.routed_experts:
-        settings["routed_experts_prompt_start"] = job.experts_from
-    fields: dict[str, Any]
-    if route == GENERATE:
-        fields, key = {"model": model, "sampling_params": settings}, b"token_ids"
-    else:
-        extra = {"model": model, "return_token_ids": True, "add_special_tokens": False}
-        fields, key = settings | extra, b"prompt"
-    head = msgspec.json.encode(fields | {"cache_salt": salt or None})[:-1]
-    return b"".join((head, b',"', key, b'":[', *prompt.chunks, b"]}"))
-
-
-def _settings(sampling: pb.Sampling) -> dict[str, Any]:
-    """Every field is sent: for one that is not, /v1/completions uses the model's own default."""
-    settings = {name: getattr(sampling, name) for name in NEUTRAL}
-    if sampling.temperature == 0 and not sampling.raw_logprobs:
-        # At temperature 0 vLLM reports the logprobs of temperature 1. This picks the same token.
-        settings |= {"temperature": 1.0, "top_k": 1}
-    return settings | {
-        "n": 1,
-        "logprobs": 0,
-        "max_tokens": sampling.max_tokens,
-        "min_tokens": 0,
-        "seed": sampling.seed if sampling.HasField("seed") else None,
-        "stop": list(sampling.stop),
-        "stop_token_ids": list(sampling.stop_token_ids),
-        "ignore_eos": False,
-        # Stop strings are matched against decoded text, and may hold control tokens.
-        "skip_special_tokens": False,
-        "spaces_between_special_tokens": False,
-        # A watermark shifts the sampling distribution.
-        "watermarking": False,
-    }
-
-
-def read_reply(body: bytes, prompt: Prompt, mode: pb.LogprobMode) -> Sample:
+def read_reply(body: bytes, prompt: Prompt) -> Sample:
     try:
         reply = _DECODER.decode(body)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise EngineFailedError(f"The engine's reply is not valid: {error}.") from None
     (choice,) = reply.choices
     if choice.finish_reason == "abort" and not choice.token_ids:
-        return Sample([], [], ABORTED, mode)
+        return Sample([], [], ABORTED)
     if choice.finish_reason not in _FINISH_REASONS:
         raise EngineFailedError(f"The engine finished with {choice.finish_reason!r}.")
     if choice.token_ids is None or choice.logprobs is None:
@@ -122,7 +79,6 @@ def read_reply(body: bytes, prompt: Prompt, mode: pb.LogprobMode) -> Sample:
         token_ids=choice.token_ids,
         logprobs=_logprobs(choice.logprobs, choice.token_ids),
         finish_reason=_FINISH_REASONS[choice.finish_reason],
-        logprob_mode=mode,
         weight_versions=[
             pb.WeightVersion(version=span.version, start=span.start, end=span.end)
             for span in choice.weight_versions or ()
