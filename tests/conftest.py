@@ -8,11 +8,35 @@ import pytest
 from compaction.chat import model as chat_model
 from tests.support.engine import ScriptedEngine
 from tests.support.models import SMOL, Model
+from tests.support.postgres import Postgres
 from tests.support.stack import running
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Loading a tokenizer is most of a server's start, and it never changes, so servers share them.
 chat_model.Tokenizer = lru_cache(8)(chat_model.Tokenizer)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="keep the stores in PostgreSQL")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--postgres"):
+        items[:] = [item for item in items if "new_store" in item.fixturenames]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def new_store(request, tmp_path_factory):
+    """Makes an empty store. With --postgres, only the tests that use this are run."""
+    if request.config.getoption("--postgres"):
+        return request.getfixturevalue("postgres").database
+    return lambda: str(tmp_path_factory.mktemp("store") / "test.db")
 
 
 @pytest.fixture(scope="session")
@@ -25,24 +49,22 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def start(models, tmp_path_factory):
+def start(models, new_store):
     """Starts a server of the test's own, on a model or the name of a template."""
     with ExitStack() as stack:
 
         def start(model="qwen3", engine=None, **settings):
             model = models(model) if isinstance(model, str) else model
             scripted = stack.enter_context(ScriptedEngine(model, **engine or {}))
-            store = tmp_path_factory.mktemp("store") / "test.db"
-            return stack.enter_context(running(model, scripted, store, **settings))
+            return stack.enter_context(running(model, scripted, new_store(), **settings))
 
         yield start
 
 
 @pytest.fixture(scope="module")
-def shared_qwen(models, tmp_path_factory):
+def shared_qwen(models, new_store):
     model = models("qwen3")
-    store = tmp_path_factory.mktemp("store") / "test.db"
-    with ScriptedEngine(model) as engine, running(model, engine, store) as stack:
+    with ScriptedEngine(model) as engine, running(model, engine, new_store()) as stack:
         yield stack
 
 

@@ -211,7 +211,7 @@ def test_past_a_configured_limit_the_rollout_can_still_be_finished_and_read(star
     [
         ("modle: x", "modle"),
         ("model: x\nlimits: {tools: 0}", "limits.tools"),
-        ("model: x\nstore: postgresql://db/x", "SQLite file"),
+        ("model: x\nstore: mysql://db/x", "SQLite file"),
         ("model: x\nstrategy: keep-all", "no preset 'keep-all'"),
         ("model: [", "line 1"),
         ("port: 1", "No model"),

@@ -6,12 +6,12 @@ import pytest
 
 from compaction import v1 as pb
 from compaction.store import log, rollouts
-from compaction.store.database import Database
+from compaction.store.sqlite import Sqlite
 
 
 def with_database(tmp_path, job):
     async def run():
-        db = Database(str(tmp_path / "a.db"))
+        db = Sqlite(str(tmp_path / "a.db"))
         try:
             return await job(db)
         finally:

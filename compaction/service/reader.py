@@ -42,9 +42,10 @@ class TraceReader:
 
     async def stream(self, request: pb.ListTracesRequest) -> AsyncIterator[pb.ListTracesResponse]:
         cursor = await self._db.read(cursors.open_cursor, request)
+        seen = cursors.Mark(cursor.position, cursor.nonce)
         while not self._stopped:
             grown = self._grown  # Taken before the read, so no finish falls between the two.
-            entries = await self._db.read(cursors.after, cursor)
+            entries, seen = await self._db.read(cursors.after, cursor, seen)
             for entry in entries:
                 before = cursors.cursor_text(cursor)
                 cursor.position, cursor.nonce = entry.position, entry.nonce

@@ -1,8 +1,9 @@
 """Queries on the tree of calls."""
 
 import time
+from bisect import bisect
 from collections.abc import Sequence
-from contextlib import closing
+from itertools import accumulate
 from typing import NamedTuple
 
 from compaction import v1 as pb
@@ -12,7 +13,7 @@ from compaction.core.errors import NotFoundError
 from compaction.core.limits import Limits
 from compaction.core.tokens import WIDTH
 from compaction.store import rollouts
-from compaction.store.database import Connection
+from compaction.store.database import LOCK, Connection
 from compaction.store.rollouts import COLUMNS, PAGE_BYTES, Row
 
 
@@ -58,7 +59,11 @@ def commit(
     limits: Limits,
 ) -> int:
     """Adds a request's calls, its summaries and then its action, and returns the last number."""
-    row = rollouts.refresh(db, place.rollout)
+    row = rollouts.refresh(db, place.rollout, LOCK)
+    if row != place.rollout:
+        now = locate(db, row.rollout_id, request.call_id, request.parent_call_id)
+        if now[1:] != place[1:]:
+            raise RacedError
     require_room(row, limits, len(records))
     numbers = {request.parent_call_id: place.parent or 0}
     for number, record in enumerate(records, row.calls + 1):
@@ -82,7 +87,7 @@ def _insert(
         call.boundary.kind = pb.BOUNDARY_KIND_BRANCH
         call.boundary.tokens_before, call.boundary.tokens_after = before, call.usage.prompt_tokens
     continues = extends and not call.HasField("boundary")
-    shape = (row.key, number, call.call_id, parent, whole, continues, call.excluded)
+    shape = (row.key, number, call.call_id, parent, *map(int, (whole, continues, call.excluded)))
     db.execute(
         "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (*shape, call.usage.sampled_tokens, request_hash, record.SerializeToString()),
@@ -91,26 +96,26 @@ def _insert(
 
 def _move_head(db: Connection, row: Row, request: pb.CompactAndGenerateRequest) -> None:
     lost = [(row.key, call_id) for call_id in request.lost_call_ids]
-    query = "SELECT 1 FROM lost_calls WHERE rollout = ? AND call_id = ?"
     if lost:
         db.executemany("INSERT INTO lost_calls VALUES (?, ?) ON CONFLICT DO NOTHING", lost)
         _find_heads_again(db, row)
-    elif not db.execute(query, (row.key, request.call_id)).fetchone():
-        parent = (row.key, request.parent_call_id)
-        db.execute("DELETE FROM heads WHERE rollout = ? AND call_id = ?", parent)
-        db.execute("INSERT INTO heads VALUES (?, ?)", (row.key, request.call_id))
+        return
+    ids = {"key": row.key, "own": request.call_id, "parent": request.parent_call_id}
+    wanted = "NOT EXISTS (SELECT 1 FROM lost_calls WHERE rollout = :key AND call_id = :own)"
+    db.execute(f"DELETE FROM heads WHERE rollout = :key AND call_id = :parent AND {wanted}", ids)
+    db.execute(f"INSERT INTO heads SELECT :key, :own WHERE {wanted}", ids)
 
 
 def set_delivered(db: Connection, row: Row, call_id: str, delivered: bool) -> None:
     """Says whether a reply reached its agent. The call need not have committed yet."""
-    row = rollouts.refresh(db, row)
+    row = rollouts.refresh(db, row, LOCK)
     row.require_open()
     query = (
         "DELETE FROM lost_calls WHERE rollout = ? AND call_id = ?"
         if delivered
         else "INSERT INTO lost_calls VALUES (?, ?) ON CONFLICT DO NOTHING"
     )
-    if db.execute(query, (row.key, call_id)).rowcount:
+    if db.execute(f"{query} RETURNING 1", (row.key, call_id)).fetchall():
         _find_heads_again(db, row)
 
 
@@ -175,20 +180,18 @@ def nodes(db: Connection, row: Row) -> list[tree.Node]:
 def heads(db: Connection, row: Row) -> dict[str, int]:
     """Their numbers by their ids, in commit order."""
     found = db.execute(
-        # CROSS JOIN keeps SQLite from starting at the calls.
-        "SELECT call_id, number FROM heads CROSS JOIN calls USING (rollout, call_id)"
-        " WHERE rollout = ? ORDER BY number",
+        # With a join, a database may start at the calls.
+        "SELECT call_id, (SELECT number FROM calls WHERE rollout = heads.rollout"
+        " AND call_id = heads.call_id) AS number FROM heads WHERE rollout = ? ORDER BY number",
         (row.key,),
     )
     return dict(found.fetchall())
 
 
 def page(db: Connection, row: Row, after: int, size: int) -> list[pb.Call]:
-    query = "SELECT record FROM calls WHERE rollout = ? AND number > ? ORDER BY number LIMIT ?"
-    found, filled = [], 0
-    with closing(db.execute(query, (row.key, after, size))) as records:
-        for (stored,) in records:
-            found.append(pb.CallRecord.FromString(stored).call)
-            if (filled := filled + len(stored)) > PAGE_BYTES:
-                break
-    return found
+    between = "FROM calls WHERE rollout = ? AND number > ? AND number <= ? ORDER BY number"
+    lengths = db.execute(f"SELECT length(record) {between}", (row.key, after, after + size))
+    filled = list(accumulate(length for (length,) in lengths.fetchall()))
+    last = after + min(size, bisect(filled, PAGE_BYTES) + 1)
+    found = db.execute(f"SELECT record {between}", (row.key, after, last)).fetchall()
+    return [pb.CallRecord.FromString(stored).call for (stored,) in found]

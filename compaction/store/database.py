@@ -1,173 +1,94 @@
-"""SQLite, with durable writes that share their commits."""
+"""What queries and the service need of a database. sqlite.py and postgres.py each provide it.
+
+A query is a plain function whose first argument is a connection. Its SQL is what both databases
+take, with `?` or `:name` for values. On PostgreSQL writes run side by side, and each statement
+sees the latest commits. So a write first locks the rows that it decides by, in this order: group,
+rollout, image, counter.
+"""
 
 import asyncio
-import queue
-import sqlite3
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-import filelock
+from compaction.core.errors import InvalidRequestError
 
-from compaction.core.errors import InvalidRequestError, StoreFailedError, UnavailableError
-from compaction.store.schema import migrate
-
-Connection = sqlite3.Connection
 P = ParamSpec("P")
 T = TypeVar("T")
+Values = Sequence[Any] | Mapping[str, Any]
 
-_READERS = 4
-_MOST_IN_A_COMMIT = 256
+# Ends a SELECT whose rows are to be locked. SQLite has one writer, and reads it as a comment.
+LOCK = "/* FOR UPDATE */"
+DISK_FULL = (
+    "The store's disk is full, so this request was not recorded. Nothing earlier is lost. Delete "
+    "rollouts (`compaction prune`), or make room."
+)
 
 
-class _Write(NamedTuple):
-    run: Callable[[Connection], Any]
-    done: asyncio.Future[Any]
+class Rows(Protocol):
+    def fetchone(self) -> Any: ...
+
+    def fetchall(self) -> list[Any]: ...
 
 
-class Database:
-    """Runs queries: plain functions whose first argument is a connection."""
+class Connection(Protocol):
+    """Only fetching waits for PostgreSQL, so a statement whose rows go unread costs no trip."""
 
-    def __init__(self, path: str) -> None:
-        self._path = Path(path).resolve()
-        self._connections: list[Connection] = []
-        self._lock = filelock.FileLock(f"{self._path}.lock", timeout=0, thread_local=False)
-        try:
-            self._writer = self._open()
-        except BaseException:
-            self._release()
-            raise
-        self._loop = asyncio.get_running_loop()
-        self._local = threading.local()
-        self._readers = ThreadPoolExecutor(_READERS, "store-reader")
-        self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
-        self._closing = False
-        self._thread = threading.Thread(target=self._write_forever, name="store", daemon=True)
-        self._thread.start()
+    def execute(self, sql: str, values: Values = ..., /) -> Rows: ...
 
-    async def write(
-        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """Returns once the query is on disk. If it raises, it has changed nothing.
+    def executemany(self, sql: str, values: Iterable[Values], /) -> object: ...
 
-        Cancelling the caller does not stop the write.
+
+Query = Callable[Concatenate[Connection, P], T]
+
+
+class Database(Protocol):
+    # Whether other replicas may be writing to it.
+    shared: bool
+
+    async def write(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Returns once the query is on disk. Cancelling the caller does not stop it.
+
+        If it raises it has changed nothing, except that after UnavailableError nobody knows.
         """
-        if self._closing:
-            raise UnavailableError("The service is shutting down.")
-        done: asyncio.Future[T] = self._loop.create_future()
-        self._writes.put(_Write(lambda connection: query(connection, *args, **kwargs), done))
-        return await done
 
-    async def read(
-        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
+    async def read(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs the query on one snapshot, in a thread. The snapshot ends before this returns."""
 
-        def run() -> T:
-            with _failures(), self._reader() as connection:
-                connection.execute("BEGIN")
-                return query(connection, *args, **kwargs)
+    async def peek(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For a small look-up by key, which needs no snapshot."""
 
-        return await self._loop.run_in_executor(self._readers, run)
+    async def close(self) -> None: ...
 
-    async def peek(
-        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """For one small look-up by key, which costs less than the trip to a thread would."""
-        with _failures():
-            return query(self._reader(), *args, **kwargs)
 
-    async def close(self) -> None:
-        self._closing = True
-        self._writes.put(None)
-        await asyncio.to_thread(self._thread.join)
-        await asyncio.to_thread(self._readers.shutdown)
-        self._release()
+def essential(query: T) -> T:
+    """Marks a write that may use the room which is kept back for a full disk."""
+    vars(query)["essential"] = True
+    return query
 
-    def _open(self) -> Connection:
-        try:
-            self._lock.acquire()
-            connection = self._connect()
-            migrate(connection)
-            connection.execute("PRAGMA journal_mode = WAL")
-        except filelock.Timeout:
-            raise StoreFailedError(f"Another process is serving {self._path}.") from None
-        except (OSError, sqlite3.Error) as error:
-            raise StoreFailedError(f"Cannot open the store {self._path}: {error}") from None
-        return connection
 
-    def _connect(self) -> Connection:
-        connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
-        self._connections.append(connection)
-        for pragma in ("synchronous = FULL", "foreign_keys = ON", "temp_store = MEMORY"):
-            connection.execute(f"PRAGMA {pragma}")
-        return connection
+def batches(values: Sequence[T], size: int = 500) -> list[Sequence[T]]:
+    """By default, as many as one `IN (...)` should be given."""
+    return [values[start : start + size] for start in range(0, len(values), size)]
 
-    def _reader(self) -> Connection:
-        if not hasattr(self._local, "connection"):
-            self._local.connection = self._connect()
-        connection: Connection = self._local.connection
-        return connection
 
-    def _release(self) -> None:
-        for connection in self._connections:
-            connection.close()
-        self._lock.release()
-
-    def _write_forever(self) -> None:
-        """Whatever arrives during one commit's fsync shares the next."""
-        while True:
-            batch = [self._writes.get()]
-            while len(batch) < _MOST_IN_A_COMMIT and not self._writes.empty():
-                batch.append(self._writes.get())
-            writes = [write for write in batch if write is not None]
-            self._loop.call_soon_threadsafe(_answer, writes, self._commit(writes))
-            if batch[-1] is None:
-                return
-
-    def _commit(self, writes: list[_Write]) -> list[Any]:
-        try:
-            with _failures(), self._writer:
-                self._writer.execute("BEGIN IMMEDIATE")
-                return [self._attempt(write) for write in writes]
-        except StoreFailedError as error:
-            return [StoreFailedError(*error.args) for _ in writes]
-
-    def _attempt(self, write: _Write) -> Any:
-        self._writer.execute("SAVEPOINT write")
-        try:
-            result = write.run(self._writer)
-        except sqlite3.Error:
-            raise  # SQLite may have rolled the whole transaction back, so every write in it fails.
-        except Exception as error:
-            self._writer.execute("ROLLBACK TO write")
-            result = error
-        self._writer.execute("RELEASE write")
-        return result
+def marks(values: Sequence[Any]) -> str:
+    return ", ".join("?" * len(values))
 
 
 async def open_database(store: str) -> Database:
-    if "://" in store or store == ":memory:":
-        raise InvalidRequestError("The store must be the path of a SQLite file.")
-    return Database(store)
+    if store.startswith(("postgresql://", "postgres://")):
+        try:
+            from compaction.store.postgres import Postgres
+        except ImportError:
+            raise InvalidRequestError(
+                "A PostgreSQL store needs `pip install 'compaction-service[postgres]'`."
+            ) from None
+        return await asyncio.to_thread(Postgres, store)
+    if re.search(r"://|^postgres(ql)?:|^:memory:$|\b(host|dbname|password) *=", store):
+        raise InvalidRequestError(
+            "The store must be the path of a SQLite file, or a postgresql:// URL."
+        )
+    from compaction.store.sqlite import Sqlite
 
-
-def _answer(writes: list[_Write], results: list[Any]) -> None:
-    for write, result in zip(writes, results, strict=True):
-        if write.done.cancelled():
-            continue
-        if isinstance(result, Exception):
-            write.done.set_exception(result)
-        else:
-            write.done.set_result(result)
-
-
-@contextmanager
-def _failures() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.Error as error:
-        raise StoreFailedError(f"The store failed: {error}.") from error
+    return Sqlite(store)

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from compaction.core.errors import GroupClosedError, InvalidRequestError
-from compaction.store.database import Connection
+from compaction.store.database import LOCK, Connection
 
 _WHERE = "WHERE run = ? AND group_id = ?"
 
@@ -14,13 +14,21 @@ class Key(NamedTuple):
     group_id: str
 
 
+def lock(db: Connection, key: Key) -> None:
+    db.execute(f"SELECT 1 FROM groups {_WHERE} {LOCK}", key).fetchall()
+
+
+def create(db: Connection, key: Key, size: int) -> None:
+    """Unless it exists. Either way it is then locked."""
+    query = "INSERT INTO groups VALUES (?, ?, ?, 0, 0, ?, NULL) ON CONFLICT DO NOTHING"
+    db.execute(query, (*key, size, time.time()))
+    lock(db, key)
+
+
 def join(db: Connection, key: Key, size: int) -> None:
-    found = db.execute(f"SELECT size, started, position FROM groups {_WHERE}", key).fetchone()
-    if found is None:
-        db.execute("INSERT INTO groups VALUES (?, ?, ?, 1, 0, ?, NULL)", (*key, size, time.time()))
-        return
-    pinned, started, position = found
-    if position is not None or started == pinned:
+    found = db.execute(f"SELECT size, started, position FROM groups {_WHERE}", key)
+    pinned, started, position = found.fetchone()
+    if position is not None or 0 < pinned == started:
         state = "is closed" if position else f"has all of its {pinned} members"
         raise GroupClosedError(
             f"Group {key.group_id!r} of run {key.run!r} {state}. Give each round of a task a "
@@ -35,23 +43,26 @@ def join(db: Connection, key: Key, size: int) -> None:
 
 def count_finish(db: Connection, key: Key, active_at: float) -> bool:
     """Returns whether that was the group's last member."""
-    query = f"UPDATE groups SET finished = finished + 1, active_at = max(active_at, ?) {_WHERE}"
-    (whole,) = db.execute(f"{query} RETURNING finished = size", (active_at, *key)).fetchone()
+    (whole,) = db.execute(
+        "UPDATE groups SET finished = finished + 1,"
+        f" active_at = CASE WHEN active_at > ? THEN active_at ELSE ? END {_WHERE}"
+        " RETURNING finished = size",
+        (active_at, active_at, *key),
+    ).fetchone()
     return bool(whole)
 
 
-def idle(db: Connection, since: float) -> list[Key]:
+def lock_idle(db: Connection, since: float) -> list[Key]:
     """Open groups whose missing members never started."""
-    query = "SELECT run, group_id FROM groups WHERE position IS NULL AND active_at < ?"
-    return list(map(Key._make, db.execute(f"{query} AND finished = started", (since,)).fetchall()))
-
-
-def mark_closed(db: Connection, key: Key, position: int) -> None:
-    db.execute(
-        f"UPDATE groups SET position = ?, active_at = ? {_WHERE}", (position, time.time(), *key)
+    found = db.execute(
+        "SELECT run, group_id FROM groups WHERE position IS NULL AND active_at < ?"
+        f" AND finished = started ORDER BY active_at, run, group_id {LOCK}",
+        (since,),
     )
+    return list(map(Key._make, found.fetchall()))
 
 
-def position(db: Connection, key: Key) -> int | None:
-    found = db.execute(f"SELECT position FROM groups {_WHERE}", key).fetchone()
-    return found[0] if found else None
+def mark_closed(db: Connection, key: Key) -> None:
+    """At the log's newest entry."""
+    query = f"UPDATE groups SET position = (SELECT position FROM counters), active_at = ? {_WHERE}"
+    db.execute(query, (time.time(), *key))

@@ -1,15 +1,20 @@
 """Queries on images, which calls name by their digests."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from compaction.store import rollouts
-from compaction.store.database import Connection
+from compaction.store.database import LOCK, Connection, marks
 from compaction.store.rollouts import Row
 
 
 def add(db: Connection, row: Row, files: Mapping[bytes, bytes]) -> None:
+    """Call it with the rollout locked."""
+    # An update that matches nothing still locks the image, so that no delete can take it now.
+    query = (
+        "INSERT INTO images VALUES (?, ?) ON CONFLICT (digest) DO UPDATE SET data = '' WHERE false"
+    )
     for digest, data in sorted(files.items()):
-        db.execute("INSERT INTO images VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, data))
+        db.execute(query, (digest, data))
         db.execute("INSERT INTO image_uses VALUES (?, ?) ON CONFLICT DO NOTHING", (row.key, digest))
 
 
@@ -21,14 +26,15 @@ def data(db: Connection, row: Row, digest: bytes) -> bytes:
     return bytes(found[0])
 
 
-def used_by(db: Connection, keys: Iterable[int]) -> set[bytes]:
-    query = "SELECT digest FROM image_uses WHERE rollout = ?"
-    return {digest for key in keys for (digest,) in db.execute(query, (key,)).fetchall()}
+def lock_used_by(db: Connection, keys: Sequence[int]) -> list[tuple[bytes]]:
+    used = f"SELECT digest FROM image_uses WHERE rollout IN ({marks(keys)})"
+    query = f"SELECT digest FROM images WHERE digest IN ({used}) ORDER BY digest {LOCK}"
+    return db.execute(query, keys).fetchall()
 
 
-def delete_unused(db: Connection, digests: Iterable[bytes]) -> None:
+def delete_unused(db: Connection, locked: Iterable[tuple[bytes]]) -> None:
     db.executemany(
         "DELETE FROM images WHERE digest = ?"
         " AND NOT EXISTS (SELECT 1 FROM image_uses WHERE image_uses.digest = images.digest)",
-        [(digest,) for digest in sorted(digests)],
+        locked,
     )

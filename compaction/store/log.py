@@ -1,25 +1,28 @@
 """Queries that write the log: finishing rollouts, closing groups, and deleting both."""
 
 import hashlib
-import json
+import math
 import secrets
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 
 from compaction import v1 as pb
-from compaction.core.errors import RolloutFinishedError
+from compaction.core.errors import InvalidRequestError, NotFoundError, RolloutFinishedError
 from compaction.core.tree import HTTP_SUFFIX
 from compaction.store import calls, groups, images, rollouts
-from compaction.store.database import Connection
-from compaction.store.rollouts import COLUMNS, Row
+from compaction.store.database import LOCK, Connection, batches, essential, marks
+from compaction.store.rollouts import Row
 
 _ROLLOUTS_IN_A_DELETE = 32
 
 
+@essential
 def finish(
     db: Connection, rollout_id: str, outcome: pb.Outcome, clock: float = 0
 ) -> tuple[Row, list[int]]:
     """Returns the rollout and the numbers of the calls that the outcome names."""
-    row, digest = rollouts.find(db, rollout_id), _digest(outcome)
+    row, digest = _lock(db, rollouts.find(db, rollout_id)), _digest(outcome)
     row.require_clock(clock)
     if row.finished_at is not None:
         _require_same(db, row, digest)
@@ -33,22 +36,31 @@ def finish(
     db.execute(
         "INSERT INTO outcomes VALUES (?, ?, ?)", (row.key, digest, outcome.SerializeToString())
     )
-    _append(db, row.run, rollout=row.key, whole=not row.group_id)
     group = groups.Key(row.run, row.group_id)
     # Being abandoned is no sign of life, so it does not make the group wait all over again.
     active_at = row.active_at if outcome.status == pb.ROLLOUT_STATUS_ABANDONED else time.time()
-    if row.group_id and groups.count_finish(db, group, active_at):
+    closes = row.group_id and groups.count_finish(db, group, active_at)
+    _append(db, row.run, rollout=row.key, whole=not row.group_id)
+    if closes:
         _close(db, group)
     return row, numbers
 
 
+@essential
 def close_idle_groups(db: Connection, since: float) -> None:
-    for group in groups.idle(db, since):
+    for group in groups.lock_idle(db, since):
         _close(db, group)
 
 
+def _lock(db: Connection, row: Row) -> Row:
+    if row.group_id:
+        groups.lock(db, groups.Key(row.run, row.group_id))
+    return rollouts.refresh(db, row, LOCK)
+
+
 def _close(db: Connection, group: groups.Key) -> None:
-    groups.mark_closed(db, group, _append(db, group.run, group_id=group.group_id))
+    _append(db, group.run, group_id=group.group_id)
+    groups.mark_closed(db, group)
 
 
 def _append(
@@ -57,23 +69,27 @@ def _append(
     rollout: int | None = None,
     group_id: str | None = None,
     whole: bool = True,
-) -> int:
-    """`whole`: the entry is one that readers of groups get."""
-    # A counter that is raised inside the transaction makes positions commit in order.
-    counted = db.execute("UPDATE counters SET position = position + 1 RETURNING position")
-    position: int = counted.fetchone()[0]
-    query = "SELECT coalesce(max(turn) + 1, 0) FROM log WHERE run = ? AND turn IS NOT NULL"
-    turn = db.execute(query, (run,)).fetchone()[0] if whole else None
-    entry = (position, secrets.token_bytes(8), run, rollout, group_id, turn)
-    db.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?, ?, NULL)", entry)
-    return position
+) -> None:
+    """`whole`: the entry is one that readers of groups get.
+
+    A counter that is raised inside the transaction makes positions commit in order. Every finish
+    waits for it, so nothing is fetched between here and the commit.
+    """
+    db.execute("UPDATE counters SET position = position + 1")
+    turn = "(SELECT coalesce(max(turn) + 1, 0) FROM log WHERE run = :run AND turn IS NOT NULL)"
+    db.execute(
+        "INSERT INTO log VALUES ((SELECT position FROM counters), :nonce, :run, :rollout,"
+        f" :group_id, {turn if whole else 'NULL'}, NULL)",
+        {"nonce": secrets.token_bytes(8), "run": run, "rollout": rollout, "group_id": group_id},
+    )
 
 
+@essential
 def abandon(db: Connection, row: Row) -> None:
     """Finishes the rollout with no reward, unless it has changed since `row` was read."""
-    found = db.execute(f"SELECT {COLUMNS} FROM rollouts WHERE key = ?", (row.key,)).fetchone()
-    if found == row:
-        finish(db, row.rollout_id, pb.Outcome(status=pb.ROLLOUT_STATUS_ABANDONED))
+    with suppress(NotFoundError):
+        if _lock(db, row) == row:
+            finish(db, row.rollout_id, pb.Outcome(status=pb.ROLLOUT_STATUS_ABANDONED))
 
 
 def _digest(outcome: pb.Outcome) -> bytes:
@@ -95,37 +111,43 @@ def _require_same(db: Connection, row: Row, digest: bytes) -> None:
         )
 
 
-def deletable(db: Connection, request: pb.DeleteRolloutsRequest) -> list[list[int]]:
+def deletable(db: Connection, request: pb.DeleteRolloutsRequest) -> list[Sequence[int]]:
     """The keys that the request matches, in batches small enough not to hold other writes up."""
-    owed = "position IS NULL" + " OR active_at >= :before" * request.HasField("finished_before")
-    conditions = {
-        # With ids, "+" keeps SQLite from walking the whole run instead.
-        f"{'+' * bool(request.rollout_ids)}run = :run": bool(request.run),
-        "rollout_id IN (SELECT value FROM json_each(:ids))": bool(request.rollout_ids),
-        "finished_at < :before": request.HasField("finished_before"),
-        "finished_at IS NOT NULL": True,
+    before = request.finished_before if request.HasField("finished_before") else math.inf
+    if math.isnan(before):
+        raise InvalidRequestError("finished_before is not a number.")
+    query = (
         # A finished member is still owed to whoever reads its group.
-        "NOT EXISTS (SELECT 1 FROM groups WHERE run = rollouts.run"
-        f" AND group_id = rollouts.group_id AND ({owed}))": True,
-    }
-    where = " AND ".join(condition for condition, wanted in conditions.items() if wanted)
-    ids = json.dumps(list(request.rollout_ids))
-    values = {"run": request.run, "ids": ids, "before": request.finished_before}
-    keys = [key for (key,) in db.execute(f"SELECT key FROM rollouts WHERE {where}", values)]
-    return [keys[n : n + _ROLLOUTS_IN_A_DELETE] for n in range(0, len(keys), _ROLLOUTS_IN_A_DELETE)]
+        "SELECT key FROM rollouts WHERE finished_at < ? AND NOT EXISTS (SELECT 1 FROM groups WHERE"
+        " run = rollouts.run AND group_id = rollouts.group_id"
+        " AND (position IS NULL OR active_at >= ?))"
+    )
+    values: list[object] = [before, before]
+    if request.run:
+        # With ids, the concatenation keeps a database from walking the whole run instead.
+        query += " AND run || '' = ?" if request.rollout_ids else " AND run = ?"
+        values.append(request.run)
+    found = [] if request.rollout_ids else db.execute(query, values).fetchall()
+    for ids in batches(request.rollout_ids):
+        found += db.execute(f"{query} AND rollout_id IN ({marks(ids)})", [*values, *ids]).fetchall()
+    return batches(sorted({key for (key,) in found}), _ROLLOUTS_IN_A_DELETE)
 
 
-def delete(db: Connection, keys: list[int]) -> int:
-    counted = db.execute("UPDATE counters SET deletions = deletions + 1 RETURNING deletions")
-    (deletion,) = counted.fetchone()
-    digests = images.used_by(db, keys)
-    query = "DELETE FROM rollouts WHERE key = ? RETURNING run, group_id"
-    deleted = [groups.Key(*found) for key in keys for found in db.execute(query, (key,)).fetchall()]
+@essential
+def delete(db: Connection, keys: Sequence[int]) -> int:
+    these = f"IN ({marks(keys)})"
+    query = f"SELECT run, group_id FROM rollouts WHERE key {these} ORDER BY key {LOCK}"
+    deleted = db.execute(query, keys).fetchall()
+    digests = images.lock_used_by(db, keys)
+    db.execute(f"DELETE FROM rollouts WHERE key {these}", keys)
     images.delete_unused(db, digests)
-    marks = [(deletion, key) for key in keys]
-    db.executemany("UPDATE log SET rollout = NULL, deletion = ? WHERE rollout = ?", marks)
-    for group in {group for group in deleted if group.group_id}:
-        # A group that lacks a member would give a wrong baseline, so it is a gap from now on.
-        query = "UPDATE log SET deletion = ? WHERE position = ? AND deletion IS NULL"
-        db.execute(query, (deletion, groups.position(db, group)))
+    db.execute("UPDATE counters SET deletions = deletions + 1")
+    mark = "UPDATE log SET deletion = (SELECT deletions FROM counters)"
+    db.execute(f"{mark}, rollout = NULL WHERE rollout {these}", keys)
+    # A group that lacks a member would give a wrong baseline, so it is a gap from now on.
+    db.executemany(
+        f"{mark} WHERE deletion IS NULL"
+        " AND position = (SELECT position FROM groups WHERE run = ? AND group_id = ?)",
+        {(run, group_id) for run, group_id in deleted if group_id},
+    )
     return len(deleted)

@@ -4,10 +4,8 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from compaction.store.database import Connection
+from compaction.store.database import Connection, batches, marks
 from compaction.store.rollouts import Row
-
-_IN_A_QUERY = 500
 
 
 class Kind(IntEnum):
@@ -34,14 +32,13 @@ class Hit(NamedTuple):
 
 def find(db: Connection, row: Row, digests: Sequence[bytes]) -> list[Hit]:
     hits = []
-    for start in range(0, len(digests), _IN_A_QUERY):
-        some = digests[start : start + _IN_A_QUERY]
+    for some in batches(digests):
         hits += db.execute(
             "SELECT digest, kind, p.number, c.call_id, h.call_id IS NOT NULL, l.call_id IS NOT NULL"
             " FROM prefixes p JOIN calls c ON c.rollout = p.rollout AND c.number = p.number"
             " LEFT JOIN heads h ON h.rollout = p.rollout AND h.call_id = c.call_id"
             " LEFT JOIN lost_calls l ON l.rollout = p.rollout AND l.call_id = c.call_id"
-            f" WHERE p.rollout = ? AND digest IN ({', '.join('?' * len(some))})",
+            f" WHERE p.rollout = ? AND digest IN ({marks(some)})",
             (row.key, *some),
         ).fetchall()
     return sorted(map(Hit._make, hits), key=lambda hit: hit.number)

@@ -1,11 +1,18 @@
 """Queries on rollouts: starting, finding and listing them."""
 
+import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from compaction import v1 as pb
-from compaction.core.errors import NotFoundError, RolloutExistsError, RolloutFinishedError
+from compaction.core.errors import (
+    NotFoundError,
+    RolloutExistsError,
+    RolloutFinishedError,
+    UnavailableError,
+)
 from compaction.store import groups
-from compaction.store.database import Connection
+from compaction.store.database import Connection, essential
 
 # A page ends early past this, so that it fits a client's default 4 MiB limit.
 PAGE_BYTES = 2**20
@@ -42,17 +49,22 @@ COLUMNS = ", ".join(f"rollouts.{name}" for name in Row._fields)
 def start(
     db: Connection, request: pb.StartRolloutRequest, digest: bytes, pinned: pb.RolloutSettings
 ) -> pb.RolloutSettings:
-    if (stored := started(db, request, digest)) is not None:
-        return stored
     group = groups.Key(request.run or "default", request.group_id)
     if request.group_id:
-        groups.join(db, group, request.group_size)
+        groups.create(db, group, request.group_size)
     ids = (request.rollout_id, *group, request.group_size)
-    (key,) = db.execute(
+    inserted = db.execute(
         "INSERT INTO rollouts (rollout_id, run, group_id, group_size, request_hash, started_at,"
-        " active_at) VALUES (?, ?, ?, ?, ?, ?, ?) RETURNING key",
+        " active_at) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING key",
         (*ids, digest, pinned.clock, pinned.clock),
     ).fetchone()
+    if inserted is None:
+        if (stored := started(db, request, digest)) is None:
+            raise UnavailableError(f"Rollout {request.rollout_id!r} was being deleted.")
+        return stored
+    if request.group_id:
+        groups.join(db, group, request.group_size)
+    (key,) = inserted
     db.execute("INSERT INTO settings VALUES (?, ?)", (key, pinned.SerializeToString()))
     return pinned
 
@@ -73,17 +85,17 @@ def started(
     return settings(db, row)
 
 
-def find(db: Connection, rollout_id: str) -> Row:
-    found = db.execute(f"SELECT {COLUMNS} FROM rollouts WHERE rollout_id = ?", (rollout_id,))
+def find(db: Connection, rollout_id: str, lock: str = "") -> Row:
+    found = db.execute(f"SELECT {COLUMNS} FROM rollouts WHERE rollout_id = ? {lock}", (rollout_id,))
     if (values := found.fetchone()) is None:
         raise missing(rollout_id)
     return Row(*values)
 
 
-def refresh(db: Connection, row: Row) -> Row:
+def refresh(db: Connection, row: Row, lock: str = "") -> Row:
     """The row as it is now. Its id may have been deleted and used again since."""
-    fresh = find(db, row.rollout_id)
-    if fresh.key != row.key:
+    fresh = find(db, row.rollout_id, lock)
+    if (fresh.key, fresh.started_at) != (row.key, row.started_at):
         raise missing(row.rollout_id)
     return fresh
 
@@ -122,8 +134,8 @@ def describe(row: Row, ended: pb.Outcome) -> pb.Rollout:
 def page(db: Connection, run: str, after: int, size: int) -> pb.ListRolloutsResponse:
     rows = db.execute(
         f"SELECT {COLUMNS} FROM rollouts WHERE key > :after {'AND run = :run' if run else ''}"
-        " ORDER BY key LIMIT :size + 1",
-        {"after": after, "run": run, "size": size},
+        " ORDER BY key LIMIT :most",
+        {"after": after, "run": run, "most": size + 1},
     ).fetchall()
     response, filled = pb.ListRolloutsResponse(), 0
     for row in map(Row._make, rows):
@@ -142,4 +154,10 @@ def members(db: Connection, group: groups.Key) -> list[Row]:
 
 def idle(db: Connection, since: float) -> list[Row]:
     query = f"SELECT {COLUMNS} FROM rollouts WHERE finished_at IS NULL AND active_at < ?"
-    return [Row(*values) for values in db.execute(query, (since,))]
+    return list(map(Row._make, db.execute(query, (since,)).fetchall()))
+
+
+@essential
+def touch(db: Connection, rows: Iterable[Row]) -> None:
+    query = "UPDATE rollouts SET active_at = ? WHERE key = ?"
+    db.executemany(query, [(time.time(), row.key) for row in sorted(rows)])

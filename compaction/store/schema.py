@@ -1,11 +1,27 @@
-"""The store's tables. A store at version n has had the first n migrations applied."""
+"""The store's tables. A store at version n has had the first n migrations applied.
 
+They are written for SQLite, and `_ON_POSTGRES` has the few words that differ.
+"""
+
+import re
+import secrets
 import sqlite3
+from collections.abc import Callable
+from functools import partial
 
 from compaction.core.errors import StoreFailedError
+from compaction.store.database import Connection
 
-# Marks a SQLite file as ours: "cmpt".
+# Marks a SQLite file as ours, and is the lock under which PostgreSQL migrates: "cmpt".
 _APPLICATION_ID = 0x636D7074
+_ON_POSTGRES = {
+    "AUTOINCREMENT": "GENERATED ALWAYS AS IDENTITY",
+    "BLOB": "BYTEA",
+    "INTEGER": "BIGINT",
+    "REAL": "DOUBLE PRECISION",
+    "TEXT": 'TEXT COLLATE "C"',
+    "WITHOUT ROWID": "",
+}
 
 MIGRATIONS = [
     """
@@ -115,28 +131,60 @@ MIGRATIONS = [
     );
     CREATE INDEX log_by_run ON log (run, position);
     CREATE INDEX log_turns ON log (run, turn) WHERE turn IS NOT NULL;
-    INSERT INTO log (position, nonce, run, deletion) VALUES (0, randomblob(8), '', 0);
 
     CREATE TABLE counters (position INTEGER NOT NULL, deletions INTEGER NOT NULL);
     INSERT INTO counters VALUES (0, 0);
 
     -- One row. secret signs rollouts' keys, and engines is an EngineState.
     CREATE TABLE service (secret BLOB NOT NULL, engines BLOB NOT NULL);
-    INSERT INTO service VALUES (randomblob(32), x'');
     """,
 ]
 
 
-def migrate(connection: sqlite3.Connection) -> None:
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    (owner,) = connection.execute("PRAGMA application_id").fetchone()
-    if owner != _APPLICATION_ID and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+def migrate_sqlite(db: sqlite3.Connection) -> None:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    (owner,) = db.execute("PRAGMA application_id").fetchone()
+    if owner != _APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
         raise StoreFailedError("The store is another program's database. Pass another --store.")
+    if version != len(MIGRATIONS):
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            _migrate(db, version, lambda statement: statement)
+            db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+
+
+def migrate_postgres(db: Connection) -> None:
+    """Within a transaction. Of replicas that start at once, one migrates and the rest wait."""
+    (encoding,) = db.execute("SELECT current_setting('server_encoding')").fetchone()
+    if encoding != "UTF8":
+        raise StoreFailedError(f"The store's database has encoding {encoding}. It must be UTF8.")
+    db.execute(f"SELECT pg_advisory_xact_lock({_APPLICATION_ID})")
+    # An administrator may have made the schema, for a user who is not allowed to.
+    if not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'compaction'").fetchone():
+        db.execute("CREATE SCHEMA compaction")
+    tables = db.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'compaction'")
+    if ("store_format",) not in (found := tables.fetchall()):
+        if found:
+            raise StoreFailedError("The schema `compaction` is another program's.")
+        db.execute("CREATE TABLE store_format AS SELECT 0 AS version")
+    (version,) = db.execute("SELECT version FROM store_format").fetchone()
+    if version != len(MIGRATIONS):
+        words = re.compile(rf"\b({'|'.join(_ON_POSTGRES)})\b")
+        _migrate(db, version, partial(words.sub, lambda word: _ON_POSTGRES[word[0]]))
+        db.execute("UPDATE store_format SET version = ?", (len(MIGRATIONS),))
+
+
+def _migrate(db: Connection, version: int, translate: Callable[[str], str]) -> None:
     if version > len(MIGRATIONS):
         raise StoreFailedError(
             f"The store has format version {version}, and this release reads up to "
             f"{len(MIGRATIONS)}. Upgrade compaction."
         )
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        stamp = f"PRAGMA user_version = {number}; PRAGMA application_id = {_APPLICATION_ID};"
-        connection.executescript(f"BEGIN IMMEDIATE; {script} {stamp} COMMIT;")
+    for script in MIGRATIONS[version:]:
+        for statement in re.sub("--.*", "", script).split(";")[:-1]:
+            db.execute(translate(statement))
+    if not version:
+        first = "INSERT INTO log (position, nonce, run, deletion) VALUES (0, ?, '', 0)"
+        db.execute(first, (secrets.token_bytes(8),))
+        db.execute("INSERT INTO service VALUES (?, ?)", (secrets.token_bytes(32), b""))
