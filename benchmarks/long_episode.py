@@ -1,12 +1,10 @@
 """The CPU of a call, and of a resume on a cold server, early and late in a compacted episode."""
 
 import statistics
-import tempfile
 from itertools import cycle
-from pathlib import Path
 
 from benchmarks import workload
-from benchmarks.call_cost import cpu_clock, service
+from benchmarks.measure import scratch, service
 from compaction import Client
 
 STRATEGY = {"trigger": {"every_calls": 4}, "steps": [{"drop_turns": {"keep": 4}}]}
@@ -25,9 +23,9 @@ def cost(cpu, action):
 
 
 def main():
-    with tempfile.TemporaryDirectory(dir=".cache") as name:
-        with service(Path(name)) as (model, process), Client(process.address) as client:
-            results, cpu = cycle(workload.results(model, 500)), cpu_clock(process.pid)
+    with scratch() as folder:
+        with service(folder) as (model, process), Client(process.address) as client:
+            results, cpu = cycle(workload.results(model, 500)), process.cpu
             rollouts = {n: client.start_rollout(str(n), strategy=STRATEGY) for n in LENGTHS}
             for length, rollout in rollouts.items():
                 rollout.generate(workload.TASK)
@@ -40,12 +38,12 @@ def main():
                 for _ in range(ROUNDS)
             ]
         # With a cache of one byte, each resume is as cold as the first after a restart.
-        (config := Path(name, "cold.yaml")).write_text("limits: {cache_bytes: 1}")
+        (config := folder / "cold.yaml").write_text("limits: {cache_bytes: 1}")
         with (
-            service(Path(name), "--config", config) as (_, process),
+            service(folder, "--config", config) as (_, process),
             Client(process.address) as client,
         ):
-            cpu = cpu_clock(process.pid)
+            cpu = process.cpu
             resumes = [
                 [
                     cost(cpu, lambda n=n: play(client.resume_rollout(str(n)), results, 1))

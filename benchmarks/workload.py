@@ -1,18 +1,14 @@
-"""The episode that is measured, and an engine that answers it at once.
+"""The episode that is measured.
 
 Each turn adds a 490-token tool result of Python source, and gets a 300-token reply with
 reasoning and a tool call. 164 turns reach 130k tokens. It runs on SmolLM3's tokenizer with
-Qwen3's template. Run as a module, this is the engine.
+Qwen3's template.
 """
 
 import json
-import sys
 import sysconfig
 from itertools import cycle
 from pathlib import Path
-
-import uvloop
-from aiohttp import web
 
 from tests.support.models import SMOL3, Model
 from tests.support.stack import tool
@@ -23,6 +19,7 @@ TASK = [
     {"role": "system", "content": "You are a careful software engineer."},
     {"role": "user", "content": "Find the cause of the failing test, and fix it."},
 ]
+_CONTENT, _ARGUMENTS = "I will read it.", {"path": "src/package/module.py"}
 
 
 def make_model(folder):
@@ -40,37 +37,27 @@ def results(model, count):
 
 
 def reply_ids(model):
-    call = {"name": "read_file", "arguments": {"path": "src/package/module.py"}}
-    end = f"\n</think>\n\nI will read it.\n<tool_call>\n{json.dumps(call)}\n</tool_call><|im_end|>"
+    call = json.dumps({"name": "read_file", "arguments": _ARGUMENTS})
+    closing = model.encode(f"\n</think>\n\n{_CONTENT}\n<tool_call>\n{call}\n</tool_call><|im_end|>")
     thought = "<think>\n" + "The test fails in the parser, so the next file may show why. " * 30
-    closing = model.encode(end)
     return model.encode(thought)[: REPLY_TOKENS - len(closing)] + closing
 
 
-def _reply(ids, logprob):
-    entries = [{"token_id": n, "logprob": logprob, "rank": 1} for n in ids]
-    content = [entry | {"top_logprobs": [entry]} for entry in entries]
-    choice = {"finish_reason": "stop", "token_ids": ids, "logprobs": {"content": content}}
-    return json.dumps({"choices": [choice]}, separators=(",", ":")).encode()[:-1]
+def reply_message(model):
+    """What `reply_ids` say, in OpenAI's shape."""
+    thought = model.decode(reply_ids(model)).removeprefix("<think>\n").partition("\n</think>")[0]
+    function = {"name": "read_file", "arguments": json.dumps(_ARGUMENTS)}
+    call = {"id": "call_0001", "type": "function", "function": function}
+    return {
+        "role": "assistant",
+        "content": _CONTENT,
+        "reasoning_content": thought,
+        "tool_calls": [call],
+    }
 
 
-def serve_engine(port, ids):
-    sampled, probed = _reply(ids, -0.2183503657579422), _reply(ids[:1], 0.0)
-
-    async def models(_):
-        return web.json_response({"data": [{"id": "instant", "max_model_len": WINDOW}]})
-
-    async def generate(request):
-        settings, _, prompt = (await request.read()).partition(b'"token_ids"')
-        reply = probed if b'"top_k":1,' in settings else sampled
-        return web.Response(
-            body=reply + b',"usage":{"prompt_tokens":%d}}' % (prompt.count(b",") + 1)
-        )
-
-    app = web.Application(client_max_size=2**30)
-    app.add_routes([web.get("/v1/models", models), web.post("/inference/v1/generate", generate)])
-    web.run_app(app, host="127.0.0.1", port=port, print=None, loop=uvloop.new_event_loop())
-
-
-if __name__ == "__main__":
-    serve_engine(int(sys.argv[1]), json.loads(sys.argv[2]))
+def answer(reply, text):
+    """The messages that answer an SDK's reply with `text`."""
+    if calls := reply.tool_calls:
+        return [{"role": "tool", "tool_call_id": calls[0]["id"], "content": text}]
+    return [{"role": "user", "content": text}]
