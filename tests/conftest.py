@@ -77,6 +77,21 @@ def qwen(shared_qwen):
     return shared_qwen
 
 
+@pytest.fixture(scope="module")
+def shared_http(models, tmp_path_factory):
+    model, store = models("qwen3"), tmp_path_factory.mktemp("store") / "test.db"
+    with ScriptedEngine(model) as engine, running(model, engine, store, http_port=0) as stack:
+        yield stack
+
+
+@pytest.fixture
+def served(shared_http):
+    """A server on Qwen3's template, with the HTTP endpoints."""
+    shared_http.engine.script.clear()
+    shared_http.engine.log.clear()
+    return shared_http
+
+
 @pytest.fixture
 def threads():
     with ThreadPoolExecutor(16) as pool:

@@ -7,8 +7,59 @@ from itertools import accumulate
 import msgspec
 
 from compaction import v1 as pb
+from compaction.core.errors import LimitExceededError
 
 _BYTES = 16
+# Parsing more in one piece would hold up every other request, even from a thread.
+MOST_VALUES = 100_000
+
+
+class Said(msgspec.Struct, array_like=True, gc=False):
+    """A message as a request holds it. Only new ones are worth making a pb.Message of."""
+
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    # Each is an id, a name and JSON arguments.
+    tool_calls: Sequence[tuple[str, str, str]] = ()
+    tool_call_id: str = ""
+    name: str = ""
+    # Each is an offset in the content and base64 text, which an echo never needs decoded.
+    images: Sequence[tuple[int, str]] = ()
+
+    @classmethod
+    def of(cls, reply: pb.Reply) -> "Said":
+        """What a harness is given. The vendors have no place but text for a malformed call."""
+        message = reply.message
+        texts = [message.content, *(call.text for call in reply.malformed_tool_calls)]
+        calls = [(call.id, call.name, call.arguments_json) for call in message.tool_calls]
+        return cls("assistant", "\n".join(filter(None, texts)), message.reasoning, calls)
+
+    @property
+    def size(self) -> int:
+        """In characters, without images."""
+        return len(self.content) + len(self.reasoning) + sum(len(c[2]) for c in self.tool_calls)
+
+    def message(self) -> pb.Message:
+        return pb.Message(
+            role=self.role,
+            content=self.content,
+            reasoning=self.reasoning,
+            tool_calls=[pb.ToolCall(id=i, name=n, arguments_json=a) for i, n, a in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+        )
+
+
+class Transcript:
+    """A harness's whole history, with its digests."""
+
+    def __init__(self, messages: Sequence[Said]) -> None:
+        self.messages = messages
+        self.prints = list(map(fingerprint, messages))
+        # The digest of each prefix, by the index of its last message.
+        self.chain = list(accumulate(self.prints, digest, initial=b""))[1:]
+        self.replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
 
 
 def _number(text: str) -> int | float:
@@ -19,9 +70,12 @@ def _number(text: str) -> int | float:
 
 _DECODER = msgspec.json.Decoder(float_hook=_number)
 _ENCODER = msgspec.json.Encoder(order="sorted")
+_pack = msgspec.msgpack.Encoder().encode
 
 
 def canonical(json_text: str) -> bytes:
+    if len(json_text) > MOST_VALUES and sum(map(json_text.count, ",[{")) > 2 * MOST_VALUES:
+        raise LimitExceededError("The tools, or a tool call's arguments, hold too many values.")
     try:
         return _ENCODER.encode(_DECODER.decode(json_text))
     except (msgspec.DecodeError, RecursionError):
@@ -32,20 +86,15 @@ def digest(*parts: bytes) -> bytes:
     return sha256(b"".join(parts)).digest()[:_BYTES]
 
 
-def fingerprint(message: pb.Message) -> bytes:
+def fingerprint(said: Said) -> bytes:
     """Of a reply: without its reasoning, and the spacing of its text and arguments."""
-    if message.role != "assistant":
-        return digest(message.SerializeToString())
-    calls = [(c.id, c.name, canonical(c.arguments_json or "{}")) for c in message.tool_calls]
-    return digest(msgspec.msgpack.encode((message.content.strip(), calls)))
+    if said.role != "assistant" or said.images:
+        return digest(_pack(said))
+    calls = [(key, name, canonical(arguments or "{}")) for key, name, arguments in said.tool_calls]
+    return digest(_pack((said.content.strip(), calls)))
 
 
-def chain(prints: Sequence[bytes]) -> list[bytes]:
-    """The digest of each prefix of a history, by the index of its last message."""
-    return list(accumulate(prints, digest, initial=b""))[1:]
-
-
-def with_reasoning(plain: bytes, message: pb.Message) -> bytes:
+def with_reasoning(plain: bytes, said: Said) -> bytes:
     """Reasoning may be left out of an echo. If it is there, it must be what was sampled."""
-    reasoning = message.reasoning.strip()
+    reasoning = said.reasoning.strip()
     return digest(plain, reasoning.encode()) if reasoning else plain

@@ -53,7 +53,7 @@ async def make_call(
     def commit(db: Connection) -> int:
         number = calls.commit(db, place, request, digest, records, parts.limits)
         if over:
-            over.match.record(db, row, number, action.record.call.reply.message)
+            over.match.record(db, row, number, action.record.call.reply)
         return number
 
     try:
@@ -162,7 +162,7 @@ class _Call:
             size = sum(message.ByteSize() for message in messages) + len(self.request.summary)
             self.parts.room(size // self.parts.model.tokenizer.most_bytes_a_token, 0, "at least ")
         if self.over and self.over.match.boundary is not None:
-            return await asyncio.to_thread(self.over.match.draft, chat, parent)
+            return await asyncio.to_thread(self.over.match.draft, chat, parent, messages)
         if rewrites:
             return await asyncio.to_thread(prompts.rewrite, chat, parent, messages)
         slow = large or chat.slow or not parent.history

@@ -21,21 +21,27 @@ from compaction.service.generation import Parts
 from compaction.store import rollouts
 from compaction.store.rollouts import Row
 
-# Digests of more than this would hold the event loop up.
-_INLINE_MESSAGES = 1000
+# More than this would hold the event loop up.
+_INLINE_BYTES, _INLINE_MESSAGES = 64 * 1024, 64
 
 
 @dataclass(frozen=True)
 class Ask:
     """A request, as every dialect gives it."""
 
-    messages: Sequence[pb.Message]
+    history: echoes.Transcript
     # OpenAI-shaped. None takes the rollout's.
     tools_json: str | None = None
     # What the harness asked for, by the names of pb.Sampling, less `stop`.
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    # What else it asked of the sampler, by name. The rollout's sampling has no such settings.
+    constraints: Sequence[str] = ()
     stop: Sequence[str] = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # A last message of the assistant's is to be continued, not answered.
+    prefills: bool = False
+    stream: bool = False
+    stream_usage: bool = False
     idempotency_key: str = ""
     # How many tries came before this one, if the harness's SDK says.
     retries: int = 0
@@ -45,6 +51,10 @@ class Harnesses:
     def __init__(self, parts: Parts, flights: Flights, secret: bytes) -> None:
         self._parts, self._flights, self._secret = parts, flights, secret
         self._deliveries = Deliveries(parts.db, flights)
+
+    @property
+    def window(self) -> int:
+        return self._parts.window
 
     def key(self, rollout_id: str, clock: float) -> str:
         return keys.make_key(self._secret, rollout_id, clock)
@@ -64,6 +74,8 @@ class Harnesses:
     @asynccontextmanager
     async def answer(self, row: Row, ask: Ask) -> AsyncIterator[pb.Call]:
         """Send the call within the block. If that raises or is cancelled, it is not trained."""
+        if ask.prefills and ask.history.replies[-1:] == [len(ask.history.messages) - 1]:
+            raise InvalidRequestError("A reply cannot be prefilled. End with a user message.")
         request, over = await self._prepare(row, ask)
         options = repr((request.max_tokens, list(request.stop))).encode()
         digest = echoes.digest(over.match.asked.whole, options)
@@ -90,27 +102,37 @@ class Harnesses:
         settings, limits = await self.settings(row), self._parts.limits
         pinned = limits.load_json(settings.chat_template_kwargs_json, dict, "chat_template_kwargs")
         _check_options(ask.chat_template_kwargs, pinned)
-        if not ask.messages:
+        if not ask.history.messages:
             raise InvalidRequestError("The request has no messages.")
         found = await self._match(row, ask, settings)
+        new = ask.history.messages[found.first :]
+        limits.check("call_messages", len(new), "New messages in the call")
         request = pb.CompactAndGenerateRequest(
             rollout_id=row.rollout_id,
             clock=row.started_at,
             parent_call_id=found.parent_call_id,
-            messages=ask.messages if found.replaces else ask.messages[found.start :],
             replace_history=found.replaces,
             max_tokens=_max_tokens(ask, settings.sampling),
             stop=ask.stop,
         )
         if found.replaces or (ask.tools_json is not None and not found.parent_call_id):
             request.tools_json = found.asked.tools_json
-        checks.check_contents(request, limits, 0 if found.replaces else found.start)
-        return request, OverHttp(found, _overridden(ask.sampling, settings.sampling))
+
+        def fill() -> None:
+            request.messages.extend(said.message() for said in new)
+            checks.check_contents(request, limits, found.first)
+
+        small = len(new) <= _INLINE_MESSAGES and sum(said.size for said in new) <= _INLINE_BYTES
+        if small and not any(said.images for said in new):
+            fill()
+        else:
+            await asyncio.to_thread(fill)
+        return request, OverHttp(found, overridden(ask, settings.sampling))
 
     async def _match(self, row: Row, ask: Ask, settings: pb.RolloutSettings) -> matcher.Match:
         tools = settings.tools_json if ask.tools_json is None else ask.tools_json
-        make = partial(matcher.Asked, ask.messages, tools)
-        asked = await asyncio.to_thread(make) if len(ask.messages) > _INLINE_MESSAGES else make()
+        make = partial(matcher.Asked, ask.history, tools)
+        asked = await asyncio.to_thread(make) if len(tools) > _INLINE_BYTES else make()
         found = await self._parts.db.peek(matcher.match_append, row, asked)
         return found or await self._parts.db.read(matcher.match, row, asked)
 
@@ -132,10 +154,12 @@ def _max_tokens(ask: Ask, pinned: pb.Sampling) -> int | None:
     return None if asked is None or pinned.HasField("max_tokens") else min(asked, 2**31)
 
 
-def _overridden(asked: Mapping[str, Any], pinned: pb.Sampling) -> list[str]:
+def overridden(ask: Ask, pinned: pb.Sampling) -> list[str]:
+    """What the request asks of the sampling, and does not get."""
     honoured = () if pinned.HasField("max_tokens") else ("max_tokens",)
-    return sorted(
+    lost = [
         name
-        for name, value in asked.items()
+        for name, value in ask.sampling.items()
         if name not in honoured and (not pinned.HasField(name) or getattr(pinned, name) != value)
-    )
+    ]
+    return sorted([*lost, *ask.constraints])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core import echoes, tree
-from compaction.core.context import Context, History, reply_entry
+from compaction.core.context import Context, reply_entry
 from compaction.service import prompts
 from compaction.service.prompts import Draft
 from compaction.store import calls, prefixes
@@ -25,11 +25,9 @@ _ANSWERED = (Kind.ANSWERED, Kind.FOLLOWED)
 class Asked:
     """A request's history and tools, with their digests."""
 
-    def __init__(self, messages: Sequence[pb.Message], tools_json: str) -> None:
-        self.messages, self.tools_json = messages, tools_json
-        self.prints = [echoes.fingerprint(message) for message in messages]
-        self.chain = echoes.chain(self.prints)
-        self.replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
+    def __init__(self, history: echoes.Transcript, tools_json: str) -> None:
+        self.messages, self.replies = history.messages, history.replies
+        self.prints, self.chain, self.tools_json = history.prints, history.chain, tools_json
         self.tools = echoes.digest(echoes.canonical(tools_json or "[]"))
         self.whole = echoes.digest(self.chain[-1], self.tools)
 
@@ -55,28 +53,34 @@ class Match:
     # With no known prefix, a rewrite hangs from the last call of the conversation that it changes.
     parent_call_id: str = ""
     boundary: pb.Boundary | None = None
-    # Of a rewrite: the messages from `start` on, in which known replies have their sampled ids.
-    entries: History = field(default_factory=tuple)
+    # Of a rewrite: the known replies from `start` on, with their sampled ids, by their places.
+    sampled: dict[int, pb.Entry] = field(default_factory=dict)
 
     @property
     def replaces(self) -> bool:
         """The whole prompt must be written anew."""
         return self.boundary is not None and (self.known is None or self.boundary.tools_changed)
 
-    def draft(self, chat: Chat, parent: Context) -> Draft:
-        assert self.boundary is not None
-        messages = self.asked.messages
-        if not self.replaces:
-            return prompts.diverged(
-                chat, parent, messages[self.start :], self.entries, self.boundary
-            )
-        kept = parent.history if self.known else ()
-        return prompts.replaced(chat, parent, messages, kept + self.entries, self.boundary)
+    @property
+    def first(self) -> int:
+        """Where the messages that the call records begin."""
+        return 0 if self.replaces else self.start
 
-    def record(self, db: Connection, row: Row, number: int, reply: pb.Message) -> None:
+    def draft(self, chat: Chat, parent: Context, messages: Sequence[pb.Message]) -> Draft:
+        assert self.boundary is not None
+        entries = tuple(
+            self.sampled.get(at) or pb.Entry(message=message)
+            for at, message in enumerate(messages[self.start - self.first :], self.start)
+        )
+        if not self.replaces:
+            return prompts.diverged(chat, parent, messages, entries, self.boundary)
+        kept = parent.history if self.known else ()
+        return prompts.replaced(chat, parent, messages, kept + entries, self.boundary)
+
+    def record(self, db: Connection, row: Row, number: int, sent: pb.Reply) -> None:
         """Lets later requests find the call that answered this one."""
         asked, end = self.asked, len(self.asked.chain) - 1
-        alone = echoes.fingerprint(reply)
+        alone = echoes.fingerprint(reply := echoes.Said.of(sent))
         answered = echoes.digest(asked.chain[end], alone)
         digests = [(asked.prefix(at), Kind.PREFIX) for at in range(self.start, end + 1)]
         if self.known is None:
@@ -122,12 +126,8 @@ def match(db: Connection, row: Row, asked: Asked) -> Match:
         found.boundary = pb.Boundary(kind=pb.BOUNDARY_KIND_REWRITE, tools_changed=new_tools)
         if edited:
             found.boundary.first_changed_message = max(shared, found.start)
-    found.entries = tuple(
-        reply_entry(calls.record(db, row, sampled[at].number))
-        if at in sampled
-        else pb.Entry(message=asked.messages[at])
-        for at in range(found.start, count)
-    )
+    for at, hit in sampled.items():
+        found.sampled[at] = reply_entry(calls.record(db, row, hit.number))
     return found
 
 

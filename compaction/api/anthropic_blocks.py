@@ -1,0 +1,107 @@
+"""Anthropic's content blocks, as OpenAI-shaped messages."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from compaction.api import dialect
+from compaction.core.echoes import Said
+from compaction.core.errors import InvalidRequestError
+
+
+class Text(Struct, tag="text", gc=False):
+    text: str
+
+
+class _Source(Struct, gc=False):
+    type: str
+    data: str = ""
+
+
+class _Image(Struct, tag="image", gc=False):
+    source: _Source
+
+
+class _Thinking(Struct, tag="thinking", gc=False):
+    thinking: str
+
+
+class _Use(Struct, tag="tool_use", gc=False):
+    id: str
+    name: str
+    input: Raw
+
+
+class _Result(Struct, tag="tool_result", gc=False):
+    tool_use_id: str
+    content: str | list[Text | _Image] | None = None
+    is_error: bool | None = None
+
+
+_Block = Text | _Image | _Thinking | _Use | _Result
+
+
+class Message(Struct, gc=False):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_Block] | None = None
+
+
+def history(system: str | list[Text] | None, messages: list[Message]) -> list[Said]:
+    found = [_said("system", system)] if system else []
+    for message in messages:
+        content = message.content or ""
+        if isinstance(content, str):
+            found.append(Said(message.role, content))
+        elif message.role == "assistant":
+            found.append(_reply(content))
+        else:
+            found += _answers(message.role, content)
+    return found
+
+
+def _answers(role: str, blocks: list[_Block]) -> list[Said]:
+    """Each tool result is a message, and so is what follows them."""
+    results = [_result(block) for block in blocks if isinstance(block, _Result)]
+    rest = blocks[len(results) :]
+    return [*results, _said(role, rest)] if rest else results
+
+
+def _said(role: str, content: str | Sequence[_Block]) -> Said:
+    if isinstance(content, str):
+        return Said(role, content)
+    text, images = dialect.joined(map(_part, content))
+    return Said(role, text, images=images)
+
+
+def _part(block: _Block) -> str | dialect.Image:
+    if isinstance(block, Text):
+        return block.text
+    if not isinstance(block, _Image):
+        raise InvalidRequestError(f"A {block.__struct_config__.tag} block is out of place.")
+    if block.source.type != "base64":
+        raise InvalidRequestError("An image's source must be base64. The service fetches nothing.")
+    return dialect.Image(block.source.data)
+
+
+def _reply(blocks: list[_Block]) -> Said:
+    rest, calls, reasoning = [], [], ""
+    for block in blocks:
+        if isinstance(block, _Use):
+            calls.append((block.id, block.name, str(block.input, "utf-8")))
+        elif isinstance(block, _Thinking):
+            reasoning += block.thinking
+        else:
+            rest.append(block)
+    said = _said("assistant", rest)
+    said.reasoning, said.tool_calls = reasoning, calls
+    return said
+
+
+def _result(block: _Result) -> Said:
+    content = block.content or ""
+    if block.is_error:  # Templates have no such flag, and the model must still learn of it.
+        content = [Text("Error: "), *([Text(content)] if isinstance(content, str) else content)]
+    said = _said("tool", content)
+    said.tool_call_id = block.tool_use_id
+    return said

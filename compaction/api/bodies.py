@@ -1,0 +1,70 @@
+"""A request's JSON body, read field by field so that no field goes unnoticed."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from compaction.api.splitting import split
+from compaction.core.errors import InvalidRequestError, LimitExceededError
+
+# Up to this, one call of the parser is over in a few milliseconds, whatever the body holds.
+_WHOLE_BYTES = 2**20
+
+
+class TooLargeError(LimitExceededError):
+    pass
+
+
+async def read(request: web.Request, most: int) -> bytearray:
+    """aiohttp's own `read` ends by copying the body in one step, and ignores Content-Length."""
+    body, size = bytearray(), request.content_length or 0
+    try:
+        while size <= most and (piece := await request.content.readany()):
+            body += piece
+            size = len(body)
+    except web.RequestPayloadError:
+        raise InvalidRequestError("The body is not encoded as its headers say.") from None
+    if size > most:
+        raise TooLargeError(f"The body is past the limit of {most} bytes (limits.message_bytes).")
+    return body
+
+
+class Fields:
+    def __init__(self, body: bytearray) -> None:
+        rest, self._messages = split(body) if len(body) > _WHOLE_BYTES else (body, [])
+        self._left: dict[str, msgspec.Raw] = _decode(rest, dict[str, msgspec.Raw], "The body")
+
+    def take(self, name: str, kind: Any) -> Any:
+        """None if the field is missing or null."""
+        return _decode(self._left.pop(name, b"null"), kind | None, name)
+
+    def given(self, kinds: Mapping[str, Any]) -> dict[str, Any]:
+        values = {name: self.take(name, kinds[name]) for name in kinds.keys() & self._left.keys()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def messages(self, kind: Any) -> list[Any]:
+        apart = [_decode(raw, kind, f"messages[{at}]") for at, raw in enumerate(self._messages)]
+        return self.take("messages", list[kind]) or apart
+
+    def refuse_rest(self, harmless: Collection[str], neutral: Mapping[str, list[Any]]) -> None:
+        """`harmless` fields never change a reply, and `neutral` ones do not at those values."""
+        for name in [name for name in self._left if name not in harmless]:
+            allowed = neutral.get(name, [])
+            if _decode(self._left[name], Any, name[:64]) not in [None, *allowed]:
+                only = f" other than {msgspec.json.encode(allowed[0]).decode()}" if allowed else ""
+                raise InvalidRequestError(
+                    f"This service cannot honour `{name[:64]}`{only}, and ignoring it could "
+                    "change the result. Leave it out."
+                )
+
+
+def _decode(raw: Any, kind: Any, what: str) -> Any:
+    with suppress(RecursionError):
+        try:
+            return msgspec.json.decode(raw, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InvalidRequestError(f"{what} is not valid: {str(error)[:300]}.") from None
+    raise LimitExceededError(f"{what} is nested too deeply (limits.json_depth).")
