@@ -12,6 +12,8 @@ from tests.support.postgres import Postgres
 from tests.support.stack import running
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Ray reads this when it is imported, and otherwise looks up an outside route.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Loading a tokenizer is most of a server's start, and it never changes, so servers share them.
 chat_model.Tokenizer = lru_cache(8)(chat_model.Tokenizer)
 
