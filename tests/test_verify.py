@@ -179,8 +179,11 @@ def test_an_engine_scores_each_trace_once_with_the_rollouts_adapter(service, ver
         monkeypatch.setenv("VLLM_API_KEY", "k")
         printed = verify("--engine", engine.url, status=1)
         assert [body["model"] for body in engine.log] == ["base"] * 4 + ["tuned"] * 4
-        assert "Passed" in verify("--engine", engine.url, "--weight-version", 7)
+        partly = verify("--engine", engine.url, "--weight-version", 7)
+        assert partly.endswith("Passed, leaving out 53 of 54 logprobs.\n")
     assert "LoRA adapter 'gone', which the engine lacks" in printed
+    assert "Name it with --weight-version" in printed
+    assert "bfloat16" not in printed
     for row in ("0.0e+00  7", "5.0e-01  8", "2.5e-01  (none)", "  branch", "  rewrite"):
         assert f"{row}\n" in printed
 
@@ -191,7 +194,9 @@ def test_bad_input_is_an_error_and_not_a_pass(service, verify, capsys):
     assert "not both" in verify("r", "--run", "a", status=2)
     assert "0 or more" in verify("--tolerance", "nan", status=2)
     assert "needs --engine" in verify("--weight-version", "1", status=2)
-    assert "takes a URL" in verify("--engine", "vllm", status=2)
+    assert "a URL such as" in verify("--engine", "127.0.0.1:8000", status=2)
+    assert "that is running" in verify("--engine", "vllm", status=2)
+    assert "on vLLM only" in verify("--engine", f"sglang+{service.engine.url}", status=2)
     away = verify("--engine", f"http://me:secret@127.0.0.1:{free_port()}", status=2)
     assert "is away" in away
     assert "secret" not in away

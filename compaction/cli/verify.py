@@ -83,10 +83,14 @@ class _Verifier:
             f"Checked {checked}.",
             recomputed if self.scorer else "Logprobs need --engine or --model.",
         )
+        if self.counts["off"]:
+            print(self.report.innocent_causes(), end="")
         if failed := self.counts["failed"]:
             print(f"FAILED: {count(failed, 'rollout')}.")
         elif failed := bool(self.scorer and not scored):
             print("FAILED: no logprob could be recomputed.")
+        elif skipped := self.report.skipped.total():
+            print(f"Passed, leaving out {skipped:,} of {scored + skipped:,} logprobs.")
         else:
             print("Passed.")
         return int(bool(failed))
@@ -113,5 +117,6 @@ class _Verifier:
         given = self.arguments
         gap = self.report.add(trace, score_trace(scorer, settings, trace, given.weight_version))
         if gap.largest > given.tolerance or gap.mean > given.mean_tolerance:
+            self.counts["off"] += 1
             off = f"is off by {gap.mean:.2g} on average and {gap.largest:.2g} at most"
             yield Fault("logprobs", f"trace {trace.trace_index} {off}")

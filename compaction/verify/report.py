@@ -9,6 +9,7 @@ from compaction import Trace
 from compaction.verify.scoring import Errors, Scored
 
 _WORST_SHOWN = 10
+_BFLOAT16_LARGEST, _BFLOAT16_MEAN = 1, 0.08
 
 
 @dataclass(order=True)
@@ -54,6 +55,16 @@ class Report:
             yield ""
         for reason, tokens in self.skipped.most_common():
             yield f"Not recomputed ({tokens:,} of the trained tokens): {reason}."
+
+    def innocent_causes(self) -> str:
+        """Lines on what would give these errors though every record is right."""
+        gaps, said = self.by_version.values(), ""
+        if len(gaps) > 1:
+            said += "A model holds one version of the weights. Name it with --weight-version.\n"
+        if all(gap.largest <= _BFLOAT16_LARGEST and gap.mean <= _BFLOAT16_MEAN for gap in gaps):
+            options = f"--tolerance {_BFLOAT16_LARGEST} --mean-tolerance {_BFLOAT16_MEAN}"
+            said += f"If either side ran in bfloat16, its rounding needs {options}.\n"
+        return said
 
 
 def _table(heading: str, gaps: Iterable[tuple[str, Gap]]) -> Iterator[str]:

@@ -46,6 +46,7 @@ def check_that_damage_is_found(store, traces, verify, *scorer):
     edit_call(store, name, traces[0].spans[0].call_id, change_a_logprob)
     printed = verify(name, *scorer, status=1)
     assert largest(printed)[f"{name}, trace 0"] == pytest.approx(0.01, abs=1e-3)
+    assert "bfloat16" in printed
     verify(name, *scorer, "--tolerance", 0.02)
     verify(name, *scorer, "--tolerance", 0.02, "--mean-tolerance", 2e-4, status=1)
 
