@@ -125,6 +125,18 @@ def test_a_run_ids_a_limit_and_a_cursor_choose_whole_rollouts(qwen, export, tmp_
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_pruned_run_exports_what_is_left_and_a_cursor_skips_no_gap_unasked(
+    qwen, export, tmp_path
+):
+    for name in "abcd":
+        play(qwen.client, name)
+    cursor = export(tmp_path / "a.jsonl", "--limit", 1).split()[-1]
+    qwen.client.delete_rollouts(rollout_ids=["b"])
+    assert "3 rollouts" in export(tmp_path / "b.jsonl")
+    assert "deleted" in export(tmp_path / "c.jsonl", cursor, status=2)
+    assert "2 rollouts" in export(tmp_path / "c.jsonl", cursor, "--skip-deleted")
+
+
 def test_a_file_is_never_replaced_unasked_or_left_half_written(qwen, export, tmp_path):
     play(qwen.client, "r")
     (path := tmp_path / "a.parquet").write_text("mine")

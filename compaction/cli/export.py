@@ -39,7 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
         traces = (
             (trace for rollout_id in ids for trace in client.get_traces(rollout_id))
             if ids
-            else client.list_traces(arguments.run, cursor=arguments.cursor)
+            else client.list_traces(
+                arguments.run, cursor=arguments.cursor, skip_deleted=arguments.skip_deleted
+            )
         )
         path = Path(arguments.file)
         write(tally.of(traces, arguments.limit), path, overwrite=arguments.overwrite)

@@ -123,6 +123,9 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     _add_service_options(export, "export")
     export.add_argument("--limit", type=_positive, help="rollouts (default: all)")
     export.add_argument("--cursor", help="go on after an earlier export, which printed this")
+    export.add_argument(
+        "--skip-deleted", action="store_true", help="pass over what was pruned after the cursor"
+    )
     export.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
 
 
@@ -134,7 +137,8 @@ def _add_prune(prune: argparse.ArgumentParser) -> None:
 
 
 def _add_service_options(parser: argparse.ArgumentParser, verb: str) -> None:
-    parser.add_argument("--address", default=ADDRESS, help="default: %(default)s")
+    access = "COMPACTION_TOKEN and COMPACTION_TLS apply"
+    parser.add_argument("--address", default=ADDRESS, help=f"default: %(default)s; {access}")
     parser.add_argument("--run", type=_name, help=f"{verb} only this run")
 
 

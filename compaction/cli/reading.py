@@ -15,8 +15,8 @@ def connect(address: str) -> Client:
             next(probe.list_rollouts(), None)
     except UnavailableError as error:
         raise UnavailableError(
-            f"No service answers at {address}. Start `compaction serve`, or give --address. "
-            f"({error})"
+            f"No service answers at {address}. Start `compaction serve`, or give --address. If it "
+            f"uses TLS, set COMPACTION_TLS to 1 or to the certificate to trust. ({error})"
         ) from None
     return Client(address, retry_seconds=_RETRY_SECONDS)
 
