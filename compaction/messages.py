@@ -1,10 +1,13 @@
 """OpenAI-shaped dicts to protobuf messages and back."""
 
+import base64
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from compaction import v1 as pb
+from compaction.core.context import around_images
 from compaction.core.errors import InvalidRequestError
 
 KEYS = (
@@ -17,6 +20,7 @@ KEYS = (
     "name",
     "markers",
 )
+_DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 
 
 def to_proto(message: object, where: str) -> pb.Message:
@@ -31,9 +35,11 @@ def to_proto(message: object, where: str) -> pb.Message:
     if "content" not in message and message.get("role") != "assistant":
         raise InvalidRequestError(f"{where} has no content.")
     try:
+        content, images = _content(message.get("content"))
         return pb.Message(
             role=_text(message.get("role"), "role"),
-            content=_content(message.get("content")),
+            content=content,
+            images=images,
             reasoning=_reasoning(message),
             tool_calls=[_tool_call(call) for call in message.get("tool_calls") or ()],
             tool_call_id=_text(message.get("tool_call_id"), "tool_call_id"),
@@ -53,7 +59,15 @@ def to_dict(message: pb.Message) -> dict[str, Any]:
         "markers": message.markers,
     }
     given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    content = _parts(message) if message.images else message.content
+    return {"role": message.role, "content": content, **given}
+
+
+def image_bytes(url: object) -> bytes:
+    """The service fetches no URL and reads no file that a request names."""
+    if not (isinstance(url, str) and (head := _DATA_URL.match(url))):
+        raise ValueError("an image must be its bytes, or a data URL in base64; nothing is fetched")
+    return base64.b64decode(url[head.end() :])
 
 
 def tool_calls(message: pb.Message) -> list[dict[str, Any]]:
@@ -73,12 +87,44 @@ def _text(value: object, name: str) -> str:
     return value or ""
 
 
-def _content(content: object) -> str:
+def _content(content: object) -> tuple[str, list[pb.Image]]:
     if not isinstance(content, list):
-        return _text(content, "content")
-    if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        raise ValueError('content can hold only parts like {"type": "text", "text": ...}')
-    return "".join(_text(part.get("text"), "text") for part in content)
+        return _text(content, "content"), []
+    texts, images, length = [], [], 0
+    for part in content:
+        if isinstance(part, Mapping) and part.get("type") == "text":
+            texts.append(_text(part.get("text"), "text"))
+            length += len(texts[-1])
+        else:
+            images.append(_image(part, length))
+    return "".join(texts), images
+
+
+def _image(part: object, offset: int) -> pb.Image:
+    match part:
+        case {"type": "image", "image": bytes(data)}:
+            return pb.Image(data=data, offset=offset)
+        case {"type": "image", "digest": str(digest)}:
+            return pb.Image(digest=bytes.fromhex(digest), offset=offset)
+        case (
+            {"type": "image_url", "image_url": {"url": url} | url}
+            | {"type": "image", "image": url}
+            | {"type": "image", "url": url}
+        ):
+            return pb.Image(data=image_bytes(url), offset=offset)
+    raise ValueError(
+        'content can hold only parts like {"type": "text", "text": ...}, {"type": "image", '
+        '"image": BYTES} and {"type": "image_url", "image_url": {"url": DATA_URL}}'
+    )
+
+
+def _parts(message: pb.Message) -> list[dict[str, Any]]:
+    first, *rest = around_images(message)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
+    for image, text in zip(message.images, rest, strict=True):
+        source = {"image": image.data} if image.data else {"digest": image.digest.hex()}
+        parts += [{"type": "image", **source}, {"type": "text", "text": text}]
+    return [part for part in parts if part.get("text") != ""]
 
 
 def _reasoning(message: Mapping[str, Any]) -> str:

@@ -38,15 +38,16 @@ def _load(text: str, variable: str) -> Any:
 
 def to_config(given: Mapping[str, Any]) -> pb.ServerConfig:
     values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
-    options = values.pop("chat_template_kwargs", None)
-    if not isinstance(options, Mapping | None):
-        raise InvalidRequestError("chat_template_kwargs must be a mapping.")
+    options = {name: values.pop(name, None) for name in ("chat_template_kwargs", "image_options")}
     if not isinstance(values.get("token"), str | None):  # The usual error would show it.
         raise InvalidRequestError("The token must be a string. Put it in quotes.")
     strategy, sampling = values.pop("strategy", None), values.pop("sampling", None)
     config = to_message(pb.ServerConfig, values, "the config")
-    if options:
-        config.chat_template_kwargs_json = json.dumps(dict(options), default=str)  # For dates.
+    for name, mapping in options.items():
+        if not isinstance(mapping, Mapping | None):
+            raise InvalidRequestError(f"{name} must be a mapping.")
+        if mapping:
+            setattr(config, f"{name}_json", json.dumps(dict(mapping), default=str))  # For dates.
     config.strategy.CopyFrom(to_strategy(strategy or {}))
     config.sampling.CopyFrom(to_sampling(sampling or {}))
     return config

@@ -62,7 +62,8 @@ class Appender:
         render = partial(self._render, with_tools=with_tools)
         check = render([*lead, *tagged])
         self._check_past(check, self._settled(system, with_tools), new)
-        if self._dialect.needs_history:
+        # Some templates number the images.
+        if self._dialect.needs_history or any(entry.message.images for entry in new):
             lead = [*self._history(history[:-1]), shape]
             check = render([*lead, *tagged])
         check = self._after_reply(check)
@@ -176,6 +177,10 @@ class Appender:
                         f"The template {'repeats' if counts[tag] else 'drops or moves'} {part} "
                         f"of a new {entry.message.role} message. {_FIX}"
                     )
+        # Images meet their placeholders by order alone.
+        places = [rendered.find(f"{SENTINEL}{n}c") for n, e in enumerate(new) if e.message.images]
+        if places != sorted(places):
+            raise TemplateRefusedError(f"The template reorders messages with images. {_FIX}")
 
     def _first(self, markers: frozenset[str], text: str) -> re.Match[str] | None:
         found = self._dialect.markers.pattern.finditer(text)

@@ -1,5 +1,7 @@
 """One conversation's way from messages to tokens."""
 
+from collections.abc import Mapping
+from copy import copy
 from typing import NamedTuple
 
 from compaction import v1 as pb
@@ -8,7 +10,7 @@ from compaction.chat.dialect import Dialect
 from compaction.chat.parser import Schemas
 from compaction.chat.template import Variables
 from compaction.chat.tokenizer import Tokenizer
-from compaction.core.context import History
+from compaction.core.context import History, Placed
 from compaction.core.errors import TemplateRefusedError
 from compaction.core.tokens import WIDTH, pack, unpack
 
@@ -18,6 +20,8 @@ class Encoded(NamedTuple):
     opening: str
     # The prompt ends inside a reply that was cut, and the model goes on with it.
     goes_on: bool = False
+    # Counted from the start of `ids`.
+    images: tuple[Placed, ...] = ()
 
 
 class Chat:
@@ -29,8 +33,39 @@ class Chat:
         self.stop_ids = frozenset(tokenizer.ids[marker] for marker in dialect.stops)
         # An append can take time by the size of the history or the tools, not just its own.
         self.slow = dialect.needs_history or dialect.needs_tools
+        self._placeholder = -1
+        self._expansions: Mapping[bytes, bytes] = {}
+
+    def seeing(self, placeholder: int, expansions: Mapping[bytes, bytes]) -> "Chat":
+        """A copy that can encode these images: each one's packed ids, by its digest."""
+        chat = copy(self)
+        chat._placeholder, chat._expansions = placeholder, expansions
+        return chat
 
     def encode(self, history: History, entries: History) -> Encoded:
+        encoded = self._encode(history, entries)
+        shown = [entry.message for entry in entries if entry.message.images]
+        return self._expanded(encoded, shown) if shown else encoded
+
+    def _expanded(self, encoded: Encoded, shown: list[pb.Message]) -> Encoded:
+        """Invariant 4, for images: each has exactly one placeholder."""
+        digests = [image.digest for message in shown for image in message.images]
+        places = [at for at, token in enumerate(encoded.ids) if token == self._placeholder]
+        if len(places) != len(digests):
+            roles = " and ".join(sorted({message.role for message in shown}))
+            raise TemplateRefusedError(
+                f"The template writes {len(places)} placeholders for {len(digests)} images in "
+                f"{roles} messages. If it drops those of tool results, send them as a user."
+            )
+        ids, images, done = list[int](), list[Placed](), 0
+        for at, digest in zip(places, digests, strict=True):
+            ids += encoded.ids[done:at]
+            images.append(Placed(digest, len(ids), self._expansions[digest]))
+            ids += unpack(images[-1].token_ids)
+            done = at + 1
+        return encoded._replace(ids=ids + encoded.ids[done:], images=tuple(images))
+
+    def _encode(self, history: History, entries: History) -> Encoded:
         """The ids that take a prompt from `history` through `entries` to the next reply.
 
         `history` is empty or ends in a sampled reply. Sampled replies among `entries` keep their

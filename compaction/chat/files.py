@@ -23,6 +23,7 @@ _NAMES = [
 
 @dataclass(frozen=True)
 class ModelFiles:
+    name: str
     tokenizer_json: str
     # By transformers' names: "default", and "tool_use" if the model has one for tools.
     templates: dict[str, str]
@@ -33,6 +34,7 @@ class ModelFiles:
     vocab_size: int
     # 0 if the model does not say. An engine's own may be shorter.
     window: int
+    has_vision: bool
 
 
 def read_model(model: str, template_file: str = "") -> ModelFiles:
@@ -47,6 +49,7 @@ def read_model(model: str, template_file: str = "") -> ModelFiles:
     tokenizer = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
     stops = _json(folder / "generation_config.json").get("eos_token_id", config.get("eos_token_id"))
     return ModelFiles(
+        name=model,
         tokenizer_json=_text(folder / "tokenizer.json"),
         templates=(
             {"default": _text(Path(template_file))}
@@ -61,6 +64,7 @@ def read_model(model: str, template_file: str = "") -> ModelFiles:
         stop_ids=frozenset([stops] if isinstance(stops, int) else stops or ()),
         vocab_size=config.get("vocab_size", 0),
         window=config.get("max_position_embeddings", 0),
+        has_vision=bool(config.get("vision_config")),
     )
 
 

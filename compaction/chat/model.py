@@ -15,11 +15,14 @@ from compaction.chat.parser import NO_CALLS, REASONING_FORMATS, Parser
 from compaction.chat.probe import probe
 from compaction.chat.template import RESERVED, Template, clock_variables
 from compaction.chat.tokenizer import Tokenizer
+from compaction.chat.vision import Vision
 from compaction.core.errors import InvalidRequestError, TemplateRefusedError
 
 
 class ChatModel:
-    def __init__(self, files: ModelFiles, reply_format: pb.ReplyFormat) -> None:
+    def __init__(
+        self, files: ModelFiles, reply_format: pb.ReplyFormat, image_options_json: str = ""
+    ) -> None:
         self._special_tokens, self._reply_format = files.special_tokens, reply_format
         self._templates = {name: Template(source) for name, source in files.templates.items()}
         sources = "\0".join(files.templates.values())
@@ -29,6 +32,7 @@ class ChatModel:
         self.stop_ids = files.stop_ids | ({eos} if eos is not None else set())
         self.vocab_size = max(files.vocab_size, self.tokenizer.size)
         self.window = files.window
+        self.vision = Vision(files, self.tokenizer.marker_of, image_options_json)
         self.dialect = lru_cache(256)(self._probe)
 
     @property

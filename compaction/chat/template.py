@@ -1,6 +1,7 @@
 """Runs a chat template in a sandbox, in the dialect of Jinja that transformers gives it."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn
@@ -18,6 +19,8 @@ Variables = Mapping[str, Any]
 
 # Variables that the service sets, and options that only apply_chat_template understands.
 RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
+# Stands in a turn's content for an image, until the template gets that content as parts.
+IMAGE = f"y{secrets.token_hex(6)}image"
 
 
 class Template:
@@ -32,14 +35,34 @@ class Template:
             ) from None
         # Jinja copies a template's globals for each render, which is slow for its ChainMap.
         self._compiled.globals = dict(self._compiled.globals)
+        # Some vision models' templates read content only as a list of parts.
+        self._only_parts = False
+        self._only_parts = not self._shows("zz0") and self._shows([{"type": "text", "text": "zz0"}])
 
     def render(self, messages: Sequence[Turn], variables: Variables, generate: bool = True) -> str:
+        messages = [
+            _in_parts(m) if self._only_parts or IMAGE in m["content"] else m for m in messages
+        ]
         try:
             return self._compiled.render(
                 variables, messages=messages, add_generation_prompt=generate
             )
         except Exception as error:  # A template is a program: it can fail in any way.
             raise TemplateRefusedError(f"The chat template failed: {error}") from None
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return "zz0" in self.render([{"role": "user", "content": content}], {})
+        except TemplateRefusedError:
+            return False
+
+
+def _in_parts(turn: Turn) -> Turn:
+    first, *rest = turn["content"].split(IMAGE)
+    parts = [{"type": "text", "text": first}] * bool(first or not rest)
+    for text in rest:
+        parts += [{"type": "image"}, *[{"type": "text", "text": text}] * bool(text)]
+    return turn | {"content": parts}
 
 
 def clock_variables(clock: float) -> Variables:

@@ -9,7 +9,8 @@ from typing import Any
 from compaction import v1 as pb
 from compaction.chat.dialect import Dialect
 from compaction.chat.markers import Markers
-from compaction.chat.template import Turn
+from compaction.chat.template import IMAGE, Turn
+from compaction.core.context import around_images
 from compaction.core.steps import RESULT_TAGS
 
 # Sentinels show where a template put something. They never reach a prompt.
@@ -88,13 +89,14 @@ def _json(value: object) -> str:
 
 def _content(markers: Markers, entry: pb.Entry) -> str:
     message = entry.message
+    content = IMAGE.join(around_images(message)) if message.images else message.content
     if message.markers:
-        return message.content
+        return content
     if message.role == "user" and not entry.summary:
-        return _hide_inside_wrappers(markers, message.content)
+        return _hide_inside_wrappers(markers, content)
     if entry.written.pieces:
         return markers.from_pieces(entry.written.pieces)
-    return markers.hide(message.content)
+    return markers.hide(content)
 
 
 def _hide_inside_wrappers(markers: Markers, content: str) -> str:

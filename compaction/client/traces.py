@@ -108,6 +108,10 @@ class Trace(RolloutInfo):
     def images(self) -> list[Image]:
         return [Image(image) for image in self._trace.images]
 
+    @property
+    def image_options(self) -> dict[str, Any]:
+        return dict(json.loads(self._trace.image_options_json or "{}"))
+
     @cached_property
     def routed_experts(self) -> npt.NDArray[np.integer[Any]] | None:
         """Tokens by layers by top-k, for every token but the last. None unless asked for."""

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 from compaction import v1 as pb
 from compaction.core.tokens import WIDTH, Prompt, unpack
@@ -13,12 +15,29 @@ History = tuple[pb.Entry, ...]
 _ENTRY_OVERHEAD = 1024
 
 
+class Placed(NamedTuple):
+    """An image among some tokens."""
+
+    digest: bytes
+    start: int
+    # Its expanded placeholder, packed. So an image that is kept is never looked at again.
+    token_ids: bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids) // WIDTH
+
+    def moved(self, by: int) -> "Placed":
+        return self._replace(start=self.start + by)
+
+
 @dataclass(frozen=True, slots=True)
 class Context:
     """Immutable, and a pure function of the stored calls. The default precedes a first call."""
 
     tokens: Prompt = field(default_factory=Prompt)
     history: History = ()
+    images: tuple[Placed, ...] = ()
     tools_json: str | None = None
     raw: bool = False
     conversation_id: str = ""
@@ -49,6 +68,7 @@ class Context:
         return Context(
             tokens=tokens,
             history=() if record.raw else _with_reply(history, record),
+            images=base.images + _added_images(call),
             tools_json=tools_json,
             raw=record.raw,
             conversation_id=call.conversation_id,
@@ -70,6 +90,12 @@ def entries_of(messages: Sequence[pb.Message], *, task: bool = False) -> History
     return tuple(pb.Entry(message=message, task=task) for message in messages)
 
 
+def around_images(message: pb.Message) -> list[str]:
+    """The content, cut where its images stand."""
+    cuts = [0, *(image.offset for image in message.images), None]
+    return [message.content[start:end] for start, end in pairwise(cuts)]
+
+
 def tools_of(holder: pb.History | pb.Call | pb.CompactAndGenerateRequest) -> str | None:
     return holder.tools_json if holder.HasField("tools_json") else None
 
@@ -88,3 +114,14 @@ def _with_reply(history: History, record: pb.CallRecord) -> History:
     if record.goes_on:
         return (*history[:-1], reply_entry(record, history[-1].token_ids))
     return (*history, reply_entry(record))
+
+
+def _added_images(call: pb.Call) -> tuple[Placed, ...]:
+    if not call.images:
+        return ()
+    added = call.added_token_ids
+    first = call.usage.prompt_tokens - len(added) // WIDTH
+    return tuple(
+        Placed(i.digest, i.start, added[(i.start - first) * WIDTH : (i.end - first) * WIDTH])
+        for i in call.images
+    )

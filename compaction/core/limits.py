@@ -23,6 +23,8 @@ DEFAULTS = pb.Limits(
     calls_in_flight=4096,
     tokens_in_flight=128 * 2**20,
     calls_waiting=16_384,
+    image_bytes=20 * 2**20,
+    image_pixels=2**25,  # An 8K screen.
 )
 
 

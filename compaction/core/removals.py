@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from compaction import v1 as pb
-from compaction.core.context import History
+from compaction.core.context import History, around_images
 
 _LISTED, _PREVIEW = 200, 120
 
@@ -27,6 +27,9 @@ def _removals(seen: History, kept: History) -> Iterator[pb.Removed]:
         if len(kept) == len(seen) and id(kept[index]) not in before:
             edited = _parts(kept[index].message)
             changed = [name for name in parts if parts[name] != edited[name]]
+            if changed == ["content", "images"] and not kept[index].message.images:
+                only = all(piece in edited["content"] for piece in around_images(entry.message))
+                changed = ["images" if only else "content"]
             if len(changed) == 1 and kept[index].message.role == entry.message.role:
                 part, text = changed[0], parts[changed[0]]
         yield pb.Removed(
@@ -36,4 +39,9 @@ def _removals(seen: History, kept: History) -> Iterator[pb.Removed]:
 
 def _parts(message: pb.Message) -> dict[str, str]:
     calls = " ".join(f"{call.name}({call.arguments_json})" for call in message.tool_calls)
-    return {"content": message.content, "arguments": calls, "reasoning": message.reasoning}
+    return {
+        "content": message.content,
+        "images": " ".join(f"image {image.digest.hex()[:12]}" for image in message.images),
+        "arguments": calls,
+        "reasoning": message.reasoning,
+    }

@@ -8,12 +8,13 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from compaction import v1 as pb
-from compaction.core.context import History
+from compaction.core.context import History, around_images
 
 SYSTEM_ROLES = ("system", "developer")
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 _PLACEHOLDER = "[This result was removed to save space.]"
+_IMAGE_PLACEHOLDER = "[An image was removed to save space.]"
 _SUMMARY_LEAD = "Earlier turns were removed to save space. This is a summary of them:\n\n"
 
 
@@ -48,14 +49,23 @@ def clear_tool_results(options: pb.ClearToolResults, seen: History, new: History
             break
         message = seen[result.at].message
         wrapped = "\n".join((RESULT_TAGS[0], placeholder, RESULT_TAGS[1]))
-        if message.content != (text := wrapped if _is_wrapped(message) else placeholder):
-            kept[result.at] = pb.Entry(message=message)
-            kept[result.at].message.content = text
+        text = wrapped if _is_wrapped(message) else placeholder
+        if message.content != text or message.images:
+            kept[result.at] = _only_text(message, text)
         if options.clear_inputs and result.call:
             at, index = result.call
             if kept[at].message.tool_calls[index].arguments_json != "{}":
                 kept[at] = _edited(kept[at])
                 kept[at].message.tool_calls[index].arguments_json = "{}"
+    return tuple(kept)
+
+
+def drop_images(options: pb.DropImages, seen: History, new: History) -> History:
+    shown = [at for at, entry in enumerate(seen + new) if entry.message.images and not entry.task]
+    marker, kept = _given(options, "placeholder", _IMAGE_PLACEHOLDER), list(seen)
+    for at in shown[: max(len(shown) - _given(options, "keep", 3), 0)]:
+        if at < len(seen):
+            kept[at] = _only_text(seen[at].message, marker.join(around_images(seen[at].message)))
     return tuple(kept)
 
 
@@ -91,6 +101,7 @@ STEPS: dict[str, Callable[[Any, History, History], History]] = {
     "drop_reasoning": drop_reasoning,
     "drop_turns": drop_turns,
     "clear_tool_results": clear_tool_results,
+    "drop_images": drop_images,
     "fold": fold,
 }
 
@@ -170,3 +181,10 @@ def _results(history: History, user_messages: bool) -> Iterator[_Result]:
 def _edited(entry: pb.Entry) -> pb.Entry:
     """A copy of a reply, without the sampled ids that will no longer match it."""
     return pb.Entry(message=entry.message, written=entry.written, edited=True)
+
+
+def _only_text(message: pb.Message, content: str) -> pb.Entry:
+    entry = pb.Entry(message=message)
+    entry.message.content = content
+    entry.message.ClearField("images")
+    return entry

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import copy
 
 from compaction import v1 as pb
-from compaction.core.context import History
+from compaction.core.context import Context, History
 from compaction.core.errors import InvalidRequestError
 from compaction.core.presets import PRESETS
 
@@ -101,10 +101,11 @@ def check_fits(strategy: pb.Strategy, window: int, reserved: int) -> None:
 
 
 def due(
-    trigger: pb.Trigger, last: pb.Progress, new: History, tokens: int, longest: int, max_tokens: int
+    trigger: pb.Trigger, parent: Context, new: History, tokens: int, longest: int, max_tokens: int
 ) -> str:
     """The trigger that fires for a prompt of `tokens`, or "". A prompt and its reply may have
     `longest` tokens together."""
+    last = parent.progress
     if trigger.tokens and tokens > trigger.tokens:
         # Without the wait, a strategy that cannot get under its trigger starts a trace a call.
         waits = trigger.tokens < last.tokens_after_pass > tokens - trigger.tokens / 4
@@ -112,6 +113,8 @@ def due(
         wanted = min(max_tokens, (longest - trigger.tokens) // 2)
         if not waits or tokens + max(wanted, 1) > longest:
             return "tokens"
+    if 0 < trigger.images < len(parent.images) + sum(len(entry.message.images) for entry in new):
+        return "images"
     if trigger.every_calls and last.calls_since_pass >= trigger.every_calls:
         return "every_calls"
     if trigger.user_message and any(entry.message.role == "user" for entry in new):

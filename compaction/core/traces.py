@@ -21,6 +21,7 @@ def build_trace(
         boundary=first.boundary if first.HasField("boundary") else None,
         conversation_id=first.conversation_id,
         conversation_name=first.conversation_name,
+        images=[image for call in path for image in call.images],
         routed_experts=[rows for call in path for rows in call.routed_experts],
     )
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy.typing as npt
 
 from compaction import v1 as pb
-from compaction.core.errors import EngineFailedError, UnavailableError
+from compaction.core.errors import EngineFailedError, InvalidRequestError, UnavailableError
 from compaction.core.tokens import Prompt
 
 # vLLM writes this for minus infinity and NaN.
@@ -39,6 +39,16 @@ async def _unchanged() -> None:
     pass
 
 
+class Picture(NamedTuple):
+    """An image whose `placeholder` is already expanded, to tokens [start, end) of the prompt."""
+
+    digest: bytes
+    data: bytes
+    start: int
+    end: int
+    placeholder: int
+
+
 class Job(NamedTuple):
     """What a generation is for."""
 
@@ -53,6 +63,7 @@ class Job(NamedTuple):
     experts_from: int = 0
     # Called after any wait, before a request is sent. It raises if `epoch` has passed meanwhile.
     confirm: Callable[[], Awaitable[None]] = _unchanged
+    images: Sequence[Picture] = ()
 
 
 class Engine(Protocol):
@@ -69,6 +80,21 @@ class Engine(Protocol):
         """Every field of `sampling` is set."""
 
     async def close(self) -> None: ...
+
+
+def unexpanded(ids: list[int], pictures: Sequence[Picture]) -> list[int]:
+    """The prompt with one placeholder for each image, and none that an engine could mistake."""
+    short, done = list[int](), 0
+    for picture in pictures:
+        short += [*ids[done : picture.start], picture.placeholder]
+        done = picture.end
+    short += ids[done:]
+    if short.count(pictures[0].placeholder) != len(pictures):
+        raise InvalidRequestError(
+            "The prompt holds the image placeholder where there is no image: the model sampled "
+            "it, or a message with `markers` spells it. It cannot hold images as well."
+        )
+    return short
 
 
 def check_sample(sample: Sample, sampling: pb.Sampling, vocab_size: int) -> None:

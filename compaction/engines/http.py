@@ -102,7 +102,8 @@ class HttpEngine:
         await self._mapping.server.close()
 
     def _require_able(self, sampling: pb.Sampling, job: Job) -> None:
-        if reason := self._mapping.cannot(sampling, job):
+        blind = job.images and not self._mapping.takes_images
+        if reason := "cannot be sent images." if blind else self._mapping.cannot(sampling, job):
             raise InvalidRequestError(f"{self._mapping.name} at {self.name} {reason}")
 
     def _mode(self, sampling: pb.Sampling) -> pb.LogprobMode:

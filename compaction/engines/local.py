@@ -7,22 +7,24 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from compaction import v1 as pb
 from compaction.core.errors import EngineFailedError, InvalidRequestError
 from compaction.core.tokens import Prompt
 from compaction.engines.engine import Job, Sample, check_sample
+from compaction.engines.local_images import ImageInputs, Process
 
 # Attention over a whole long prompt at once would need memory by its square.
 _PREFILL_TOKENS = 1024
 
 
-def load_model(name: str) -> Any:
+def load_model(name: str, has_vision: bool = False) -> Any:
     """In float32 on a CPU, where it is as fast as anything, and in its own type on a GPU."""
     device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
+    kind = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InvalidRequestError(
             f"transformers cannot load {name!r}: {error} To use a server, pass --engine."
@@ -41,8 +43,11 @@ def teacher_force(model: Any, token_ids: Sequence[int]) -> list[float]:
 class LocalEngine:
     """Generates for one call at a time, in a thread of its own."""
 
-    def __init__(self, model: Any, decode: Callable[[Sequence[int]], str], vocab_size: int) -> None:
+    def __init__(
+        self, model: Any, decode: Callable[[Sequence[int]], str], vocab_size: int, process: Process
+    ) -> None:
         self._model, self._decode, self._vocab_size = model, decode, vocab_size
+        self._images = ImageInputs(process)
         self._worker = ThreadPoolExecutor(1, "engine")
         config = self._model.config.get_text_config()
         self.window: int = getattr(config, "max_position_embeddings", None) or 2**31 - 1
@@ -60,9 +65,9 @@ class LocalEngine:
             raise InvalidRequestError("The in-process engine serves no LoRA adapter.")
         cancelled = threading.Event()
         try:
-            future = self._worker.submit(self._generate, prompt, sampling, cancelled)
+            future = self._worker.submit(self._generate, prompt, sampling, job, cancelled)
             sample = await asyncio.wrap_future(future)
-        except (RuntimeError, IndexError) as error:
+        except (RuntimeError, IndexError, ValueError) as error:
             raise EngineFailedError(f"The model failed: {error}") from error
         finally:
             cancelled.set()
@@ -73,13 +78,14 @@ class LocalEngine:
         await asyncio.to_thread(self._worker.shutdown, cancel_futures=True)
 
     def _generate(
-        self, prompt: Prompt, sampling: pb.Sampling, cancelled: threading.Event
+        self, prompt: Prompt, sampling: pb.Sampling, job: Job, cancelled: threading.Event
     ) -> Sample:
         generator = torch.Generator()
         generator.manual_seed(sampling.seed if sampling.HasField("seed") else generator.seed())
         prompt_ids = prompt.ids()
         ids, logprobs, stopped = list[int](), list[float](), False
-        logits, cache = self._forward(prompt_ids, None)
+        images = self._images.of(prompt_ids, job.images) if job.images else {}
+        logits, cache = self._forward(prompt_ids, None, **images)
         while not cancelled.is_set():
             shaped = _shape(logits, sampling, prompt_ids, ids).log_softmax(-1)
             ids.append(int(torch.multinomial(shaped.exp(), 1, generator=generator)))
@@ -92,11 +98,13 @@ class LocalEngine:
         mode = pb.LOGPROB_MODE_RAW if sampling.raw_logprobs else pb.LOGPROB_MODE_PROCESSED
         return Sample(ids, logprobs, reason, mode)
 
-    def _forward(self, ids: list[int], cache: Any) -> tuple[Any, Any]:
-        for start in range(0, len(ids), _PREFILL_TOKENS):
-            piece = torch.tensor([ids[start : start + _PREFILL_TOKENS]], device=self._model.device)
+    def _forward(self, ids: list[int], cache: Any, **images: Any) -> tuple[Any, Any]:
+        device, step = self._model.device, len(ids) if images else _PREFILL_TOKENS
+        given = {name: tensor.to(device) for name, tensor in images.items()}
+        for start in range(0, len(ids), step):
+            piece = torch.tensor([ids[start : start + step]], device=device)
             with torch.inference_mode():
-                output = self._model(piece, cache=cache, use_cache=True, logits_to_keep=1)
+                output = self._model(piece, cache=cache, use_cache=True, logits_to_keep=1, **given)
             cache = output.cache
         return output.logits[0, -1].float().cpu(), cache
 

@@ -50,6 +50,7 @@ class Mapping(ABC):
     # What to do to get the other kind of logprobs.
     for_processed: ClassVar[str]
     for_raw: ClassVar[str]
+    takes_images = False
 
     def __init__(self, server: Server, known: Known) -> None:
         self.server, self.known, self.model = server, known, known.model

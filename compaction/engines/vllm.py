@@ -1,11 +1,13 @@
 """vLLM, by its token route, or by /v1/completions where that is off."""
 
+import asyncio
 from typing import Any
 
 from compaction import v1 as pb
 from compaction.core.errors import EngineFailedError
 from compaction.core.sampling import NEUTRAL
 from compaction.core.tokens import Prompt
+from compaction.engines import vllm_images
 from compaction.engines.choices import read_reply
 from compaction.engines.engine import Job, Sample
 from compaction.engines.mapping import Mapping, Probe
@@ -21,6 +23,7 @@ class Vllm(Mapping):
     name, route = "vLLM", GENERATE
     for_processed = "Start vLLM with `--logprobs-mode processed_logprobs`"
     for_raw = "Start vLLM with `--logprobs-mode raw_logprobs`"
+    takes_images = True
 
     async def connect(self) -> int:
         if not (window := (await self.find_model()).max_model_len):
@@ -40,6 +43,11 @@ class Vllm(Mapping):
         self.route = COMPLETIONS
         return await super().find_applied(probe)
 
+    def cannot(self, sampling: pb.Sampling, job: Job) -> str:
+        if job.images and self.route == COMPLETIONS:
+            return "takes images only on its token route. Start it with --enable-scale-out."
+        return ""
+
     async def sample(self, prompt: Prompt, sampling: pb.Sampling, job: Job, salt: str) -> Sample:
         settings = sampling_params(sampling, job)
         fields: dict[str, Any] = {"model": job.lora or self.model, "cache_salt": salt or None}
@@ -48,6 +56,9 @@ class Vllm(Mapping):
         else:
             extra = {"return_token_ids": True, "add_special_tokens": False}
             fields, key = fields | settings | extra, b"prompt"
+        if job.images:
+            body = await asyncio.to_thread(vllm_images.request, fields, prompt, job.images)
+            return vllm_images.read(await self.server.request(self.route, body), prompt)
         return read_reply(await self.post(fields, key, prompt), prompt)
 
 

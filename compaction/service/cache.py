@@ -16,7 +16,7 @@ from compaction.chat.chat import Chat
 from compaction.core.context import Context
 from compaction.service.metrics import Metrics
 from compaction.service.pins import Pins
-from compaction.store import calls, rollouts
+from compaction.store import calls, images, rollouts
 from compaction.store.database import Connection, Database
 from compaction.store.rollouts import Row
 
@@ -54,6 +54,13 @@ class Cache:
             context = await self._db.read(_load_context, row, number)
             self._put((row.key, number), context, context.memory_bytes)
         return context
+
+    async def image(self, row: Row, digest: bytes) -> bytes:
+        data: bytes | None = self._get((row.key, digest))
+        if data is None:
+            data = await self._db.read(images.data, row, digest)
+            self._put((row.key, digest), data, len(data))
+        return data
 
     def advance(self, row: Row, parent: int | None, number: int, context: Context) -> None:
         if parent:

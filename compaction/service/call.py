@@ -13,13 +13,14 @@ from compaction.core import transcript
 from compaction.core.context import Context, entries_of, tools_of
 from compaction.core.errors import InvalidRequestError
 from compaction.core.tokens import unpack
-from compaction.service import checks, prompts
+from compaction.service import checks, images, prompts
 from compaction.service.compactor import Compactor
 from compaction.service.flights import require_same_request
-from compaction.service.generation import Generator, Made, Parts
+from compaction.service.generation import Files, Generator, Made, Parts
 from compaction.service.matcher import Match
 from compaction.service.prompts import Draft
 from compaction.store import calls
+from compaction.store import images as stored_images
 from compaction.store.database import Connection
 from compaction.store.rollouts import Row
 
@@ -52,6 +53,7 @@ async def make_call(
 
     def commit(db: Connection) -> int:
         number = calls.commit(db, place, request, digest, records, parts.limits)
+        stored_images.add(db, row, call.files)
         if over:
             over.match.record(db, row, number, action.record.call.reply)
         return number
@@ -91,6 +93,7 @@ class _Call:
     parent: Context
     compactor: Compactor
     over: OverHttp | None
+    files: Files
 
     @classmethod
     async def load(
@@ -105,8 +108,9 @@ class _Call:
             raise calls.missing(row, request.parent_call_id)
         settings = await parts.cache.settings(row)
         parent = await parts.cache.context(row, place.parent) if place.parent else Context()
+        request, files = await images.detach(parts, row, request)
         known = (parts, request, row, settings, parent)
-        return cls(*known, Compactor(*known), over)
+        return cls(*known, Compactor(*known), over, files)
 
     async def run(self) -> Made:
         """Everything between loading and committing. It changes nothing."""
@@ -121,13 +125,14 @@ class _Call:
         sampling = copy(self.settings.sampling)
         sampling.max_tokens = self.compactor.max_tokens
         sampling.stop.extend(self.request.stop)
-        generator = Generator(self.parts, self.row, self.settings, chat)
+        generator = Generator(self.parts, self.row, self.settings, chat, self.files)
         return await generator.generate(
             self.compactor.follows(), draft, self._record(draft), sampling, room
         )
 
     async def chat(self) -> Chat:
-        return await self.parts.cache.chat(self.row, self.settings, self._tools())
+        chat = await self.parts.cache.chat(self.row, self.settings, self._tools())
+        return await images.seeing(self.parts, chat, self.parent, self.files)
 
     def _is_raw(self) -> bool:
         request, parent = self.request, self.parent
@@ -165,7 +170,7 @@ class _Call:
             return await asyncio.to_thread(self.over.match.draft, chat, parent, messages)
         if rewrites:
             return await asyncio.to_thread(prompts.rewrite, chat, parent, messages)
-        slow = large or chat.slow or not parent.history
+        slow = large or chat.slow or bool(self.files) or not parent.history
         return await _run(slow, prompts.append, chat, parent, messages)
 
     def _tools(self) -> str | None:

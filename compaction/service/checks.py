@@ -100,9 +100,20 @@ def check_message(message: pb.Message, where: str, limits: Limits) -> None:
         raise InvalidRequestError(f"{where}: a {role} message has no reasoning or tool calls.")
     if role != "tool" and message.tool_call_id:
         raise InvalidRequestError(f"{where}: a {role} message has no tool_call_id.")
+    if message.images:
+        _check_images(message, where, limits)
     for index, call in enumerate(message.tool_calls):
         _require(call.name, f"{where}.tool_calls[{index}] has no name.")
         limits.load_json(call.arguments_json, dict, f"{where}.tool_calls[{index}].arguments")
+
+
+def _check_images(message: pb.Message, where: str, limits: Limits) -> None:
+    _require(message.role in ("user", "tool"), f"{where}: a {message.role} message has no images.")
+    offsets = [*(image.offset for image in message.images), len(message.content)]
+    _require(offsets == sorted(offsets), f"{where}: images must lie in the content, in order.")
+    for image in message.images:
+        _require(bool(image.data) != bool(image.digest), f"{where}: an image needs its data.")
+        limits.check("image_bytes", len(image.data), f"Bytes in an image of {where}")
 
 
 def load_tools(text: str, limits: Limits) -> list[Any]:

@@ -70,7 +70,7 @@ class Compactor:
             return ""
         trigger, new = self.settings.strategy.trigger, entries_of(draft.messages)
         sizes = (self.parts.window - self.settings.summary_reserve, self.max_tokens)
-        return strategies.due(trigger, self.parent.progress, new, draft.prompt.length, *sizes)
+        return strategies.due(trigger, self.parent, new, draft.prompt.length, *sizes)
 
     async def _summary(self, chat: Chat, one_pass: Pass, step: pb.Step) -> str | None:
         options, given = step.summarize, self.request.summary

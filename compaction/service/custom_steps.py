@@ -50,6 +50,8 @@ def run(step: pb.CustomStep, seen: History, new: History, limits: Limits) -> His
         raise StepFailedError(
             f"The step {step.name} left no message, or parted a tool call from its result."
         )
+    if _images(kept) - _images(seen):
+        raise StepFailedError(f"The step {step.name} added an image.")
     task, untouched = task_span(kept), set(map(id, seen))
     return tuple(
         as_task(entry) if at in task and id(entry) not in untouched else entry
@@ -92,3 +94,7 @@ def _parted(history: History) -> Counter[str]:
         if message.role == "tool" and before.role not in ("assistant", "tool")
     )
     return (calls - results) + (results - calls) + adrift
+
+
+def _images(history: History) -> set[bytes]:
+    return {image.digest for entry in history for image in entry.message.images}

@@ -51,8 +51,8 @@ def _local_engine(name: str, model: ChatModel, module: Any) -> Engine:
             f"Running the model in-process needs the `local` extra ({error}). Install it, or pass "
             "--engine."
         ) from None
-    module = local.load_model(name) if module is None else module
-    return local.LocalEngine(module, model.tokenizer.text, model.vocab_size)
+    module = local.load_model(name, model.vision.sees) if module is None else module
+    return local.LocalEngine(module, model.tokenizer.text, model.vocab_size, model.vision.process)
 
 
 async def _open(

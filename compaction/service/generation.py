@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from compaction import v1 as pb
@@ -11,10 +12,10 @@ from compaction.chat.model import ChatModel
 from compaction.chat.replies import Read, read_raw, read_reply
 from compaction.core import sampling as sampling_rules
 from compaction.core.context import Context
-from compaction.core.errors import ContextOverflowError, LimitExceededError
+from compaction.core.errors import ContextOverflowError, EngineFailedError, LimitExceededError
 from compaction.core.limits import Limits
 from compaction.core.tokens import pack, pack_logprobs, unpack
-from compaction.engines.engine import Engine, Job
+from compaction.engines.engine import Engine, Job, Picture
 from compaction.service.cache import Cache
 from compaction.service.gate import Gate
 from compaction.service.metrics import Metrics
@@ -22,6 +23,9 @@ from compaction.service.prompts import Draft
 from compaction.service.sampler import Sampled, Sampler
 from compaction.store.database import Database
 from compaction.store.rollouts import Row
+
+# Images by their digests.
+Files = Mapping[bytes, bytes]
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Generator:
     row: Row
     settings: pb.RolloutSettings
     chat: Chat | None
+    # The images that are not committed yet.
+    files: Files = field(default_factory=dict)
 
     async def generate(
         self, parent: Context, draft: Draft, record: pb.CallRecord, sampling: pb.Sampling, room: int
@@ -77,8 +83,9 @@ class Generator:
         stop_ids = self.chat.stop_ids if self.chat else model.stop_ids
         sampling.stop_token_ids[:] = sorted(stop_ids.union(sampling.stop_token_ids))
 
+        pictures = await self._pictures(parent, draft)
         began = time.monotonic()
-        sample = await self._sample(draft, sampling, call.purpose)
+        sample = await self._sample(draft, sampling, call.purpose, pictures)
         self.parts.metrics.engine_seconds.observe(seconds := time.monotonic() - began)
         read = self._read(parent, draft, sampling, sample, call.call_id)
         call.conversation_id = parent.conversation_id or call.call_id
@@ -91,15 +98,32 @@ class Generator:
         record.raw = self.chat is None
 
         context = parent.after(record, draft.prompt.extend(sample.token_ids))
-        self.parts.limits.check("message_bytes", context.stored_bytes, "Bytes in the trace's calls")
+        size = context.stored_bytes + sum(len(picture.data) for picture in pictures)
+        self.parts.limits.check("message_bytes", size, "Bytes in the trace's calls and images")
+        if pictures and pictures[0].placeholder in sample.token_ids:
+            raise EngineFailedError(
+                "The model sampled its image placeholder, which a trainer would take for part of "
+                "an image. Nothing was recorded. Call again."
+            )
         return Made(record, context, seconds)
 
-    async def _sample(self, draft: Draft, sampling: pb.Sampling, purpose: pb.Purpose) -> Sampled:
+    async def _pictures(self, parent: Context, draft: Draft) -> list[Picture]:
+        whole = len(draft.added.ids) == draft.prompt.length
+        pictures = []
+        for image in (*(() if whole else parent.images), *draft.added_images):
+            digest, placeholder = image.digest, self.parts.model.vision.placeholder
+            data = self.files.get(digest) or await self.parts.cache.image(self.row, digest)
+            pictures.append(Picture(digest, data, image.start, image.end, placeholder))
+        return pictures
+
+    async def _sample(
+        self, draft: Draft, sampling: pb.Sampling, purpose: pb.Purpose, pictures: list[Picture]
+    ) -> Sampled:
         seconds = self.parts.limits.values.generation_seconds
         # The model took the parent's last token as input only now, so its routing is this call's.
         known = max(draft.prompt.length - len(draft.added.ids) - 1, 0)
-        row = self.row
-        job = Job(row.rollout_id, row.group_id, purpose, self.settings.lora, experts_from=known)
+        row, lora = self.row, self.settings.lora
+        job = Job(row.rollout_id, row.group_id, purpose, lora, experts_from=known, images=pictures)
         try:
             async with self.parts.gate.admit(draft.prompt.length), asyncio.timeout(seconds):
                 return await self.parts.sampler.sample(draft.prompt, sampling, job)
@@ -143,4 +167,5 @@ def _sampled(
         logprob_mode=sample.logprob_mode,
         weight_versions=sample.weight_versions,
         routed_experts=sample.routed_experts,
+        images=[{"digest": i.digest, "start": i.start, "end": i.end} for i in draft.added_images],
     )

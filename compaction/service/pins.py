@@ -23,6 +23,7 @@ class Pins:
             "model": config.model,
             "tokenizer_digest": model.tokenizer.digest,
             "template_digest": model.template_digest,
+            "image_options_json": config.image_options_json,
         }
 
     def defaults(self) -> pb.RolloutSettings:

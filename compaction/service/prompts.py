@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from compaction import v1 as pb
 from compaction.chat.chat import Chat, Encoded
-from compaction.core.context import Context, History, entries_of
+from compaction.core.context import Context, History, Placed, entries_of
 from compaction.core.steps import as_task, task_span
 from compaction.core.tokens import Prompt
 
@@ -25,6 +25,12 @@ class Draft:
     passed: bool = False
     # `messages` are a whole history, which takes the place of the parent's.
     rewritten: bool = False
+
+    @property
+    def added_images(self) -> list[Placed]:
+        """Counted from the start of the prompt."""
+        before = self.prompt.length - len(self.added.ids)
+        return [image.moved(before) for image in self.added.images]
 
 
 def append(chat: Chat, parent: Context, messages: Sequence[pb.Message]) -> Draft:
@@ -90,8 +96,11 @@ def _rewritten(parent: Context) -> pb.Boundary:
 
 def rebuilt(parent: Context, whole: Encoded, boundary: pb.Boundary) -> Draft:
     """Invariant 3: there is a boundary exactly when the prompt no longer extends the parent."""
-    if whole.ids[: parent.tokens.length] == parent.tokens.ids():
-        added = whole._replace(ids=whole.ids[parent.tokens.length :])
+    known, seen = parent.tokens.length, len(parent.images)
+    # Two images of one size have the same tokens.
+    if whole.ids[:known] == parent.tokens.ids() and whole.images[:seen] == parent.images:
+        images = tuple(image.moved(-known) for image in whole.images[seen:])
+        added = whole._replace(ids=whole.ids[known:], images=images)
         return Draft(parent.tokens.extend(added.ids), added)
     boundary.tokens_after = len(whole.ids)
     return Draft(Prompt().extend(whole.ids), whole, boundary=boundary)

@@ -12,7 +12,7 @@ from compaction.core.errors import (
     NotFoundError,
     UnavailableError,
 )
-from compaction.store import calls, cursors, rollouts
+from compaction.store import calls, cursors, images, rollouts
 from compaction.store.database import Connection, Database
 from compaction.store.rollouts import Row
 
@@ -106,6 +106,10 @@ def _message(db: Connection, row: Row, plan: _Plan, index: int) -> pb.ListTraces
         chain = plan.chains[index]
         path = [record.call for record in calls.path(db, row, chain[-1].number)]
         trace = traces.build_trace(path, len(chain), plan.trained, plan.outcome.call_rewards)
+        for image in trace.images:
+            image.data = images.data(db, row, image.digest)
+        if trace.images:
+            trace.image_options_json = rollouts.settings(db, row).image_options_json
     return pb.ListTracesResponse(
         rollout=rollout,
         trace=trace,

@@ -85,4 +85,9 @@ def _vllm_options(arguments: Sequence[str]) -> Iterator[dict[str, object]]:
 
 async def load_model(config: pb.ServerConfig) -> ChatModel:
     files = await asyncio.to_thread(read_model, config.model, config.chat_template)
-    return await asyncio.to_thread(ChatModel, files, config.reply_format)
+    model = await asyncio.to_thread(
+        ChatModel, files, config.reply_format, config.image_options_json
+    )
+    if config.image_options_json:  # Bad options are better found now than on the first image.
+        await asyncio.to_thread(model.vision.expansion, (512, 512))
+    return model

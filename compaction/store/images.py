@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from compaction.store import rollouts
+from compaction.core.errors import NotFoundError
 from compaction.store.database import LOCK, Connection, marks
 from compaction.store.rollouts import Row
 
@@ -22,7 +22,7 @@ def data(db: Connection, row: Row, digest: bytes) -> bytes:
     """A rollout reads only images that it brought itself."""
     query = "SELECT data FROM image_uses NATURAL JOIN images WHERE rollout = ? AND digest = ?"
     if (found := db.execute(query, (row.key, digest)).fetchone()) is None:
-        raise rollouts.missing(row.rollout_id)
+        raise NotFoundError(f"Rollout {row.rollout_id!r} has no image {digest[:32].hex()}.")
     return bytes(found[0])
 
 

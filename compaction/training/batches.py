@@ -1,7 +1,7 @@
 """Batches in which a token's weight does not depend on how its rollout was split into traces."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from compaction.core import sampling as sampling_rules
 from compaction.core.advantages import Baseline
 from compaction.core.errors import InvalidRequestError, SettingsMismatchError
 from compaction.documents import to_sampling
+from compaction.training.images import row_inputs
 
 Loss = Literal["token_mean", "rollout_mean"]
 
@@ -38,6 +39,8 @@ class Batch:
     # What the weights were divided by: trained tokens, or rollouts. To join the batches of several
     # ranks, multiply each one's loss by its count over the sum of their counts.
     count: int
+    # With images: `pixel_values` and whatever else the model's forward takes for them.
+    image_inputs: dict[str, Any] = field(default_factory=dict)
 
 
 def make_batch(
@@ -49,9 +52,11 @@ def make_batch(
     scale: bool = False,
     pack_to: int | None = None,
     rows_multiple: int = 1,
+    processor: Any = None,
 ) -> Batch:
     """`sampling` is what the trainer's own logprobs assume; traces sampled otherwise are refused.
-    Rollouts with no reward are left out. `pack_to` packs traces into rows of up to that length."""
+    Rollouts with no reward are left out. `pack_to` packs traces into rows of up to that length.
+    Traces with images need the model's transformers `processor`."""
     declared = sampling_rules.resolve(to_sampling(sampling or {}))
     traces, by_rollout = list[Trace](), dict[str, float]()
     for group in groups:
@@ -77,6 +82,10 @@ def make_batch(
         batch.trace_numbers[at] = index + 1
         batch.advantages[at] = trace.loss_mask * by_rollout[trace.rollout_id]
         batch.weights[at] = trace.loss_mask * weights[trace.rollout_id]
+    rows: list[list[Trace]] = [[] for _ in batch.input_ids]
+    for (row, _), index in sorted(zip(places, range(len(traces)), strict=True)):
+        rows[row].append(traces[index])
+    batch.image_inputs.update(row_inputs(rows, batch.input_ids, processor))
     return batch
 
 

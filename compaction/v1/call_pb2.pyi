@@ -45,7 +45,7 @@ BOUNDARY_KIND_REWRITE: BoundaryKind
 BOUNDARY_KIND_BRANCH: BoundaryKind
 
 class Message(_message.Message):
-    __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name", "markers")
+    __slots__ = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name", "markers", "images")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class Message(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MARKERS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     reasoning: str
@@ -60,7 +61,30 @@ class Message(_message.Message):
     tool_call_id: str
     name: str
     markers: bool
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ..., markers: bool = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ..., markers: bool = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "offset", "digest")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    offset: int
+    digest: bytes
+    def __init__(self, data: _Optional[bytes] = ..., offset: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class PlacedImage(_message.Message):
+    __slots__ = ("digest", "data", "start", "end")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    data: bytes
+    start: int
+    end: int
+    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class ToolCall(_message.Message):
     __slots__ = ("id", "name", "arguments_json")
@@ -189,7 +213,7 @@ class Removed(_message.Message):
     def __init__(self, role: _Optional[str] = ..., part: _Optional[str] = ..., characters: _Optional[int] = ..., preview: _Optional[str] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("call_id", "parent_call_id", "conversation_id", "conversation_name", "messages", "added_token_ids", "usage", "reply", "boundary", "sampling", "logprob_mode", "weight_versions", "purpose", "replaces_history", "tools_json", "excluded", "routed_experts", "overridden")
+    __slots__ = ("call_id", "parent_call_id", "conversation_id", "conversation_name", "messages", "added_token_ids", "usage", "reply", "boundary", "sampling", "logprob_mode", "weight_versions", "purpose", "replaces_history", "tools_json", "excluded", "routed_experts", "overridden", "images")
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     PARENT_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_ID_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +232,7 @@ class Call(_message.Message):
     EXCLUDED_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDDEN_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     call_id: str
     parent_call_id: str
     conversation_id: str
@@ -226,4 +251,5 @@ class Call(_message.Message):
     excluded: bool
     routed_experts: _containers.RepeatedScalarFieldContainer[bytes]
     overridden: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, call_id: _Optional[str] = ..., parent_call_id: _Optional[str] = ..., conversation_id: _Optional[str] = ..., conversation_name: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., added_token_ids: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., boundary: _Optional[_Union[Boundary, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprob_mode: _Optional[_Union[LogprobMode, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightVersion, _Mapping]]] = ..., purpose: _Optional[_Union[Purpose, str]] = ..., replaces_history: bool = ..., tools_json: _Optional[str] = ..., excluded: bool = ..., routed_experts: _Optional[_Iterable[bytes]] = ..., overridden: _Optional[_Iterable[str]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
+    def __init__(self, call_id: _Optional[str] = ..., parent_call_id: _Optional[str] = ..., conversation_id: _Optional[str] = ..., conversation_name: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., added_token_ids: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., boundary: _Optional[_Union[Boundary, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprob_mode: _Optional[_Union[LogprobMode, str]] = ..., weight_versions: _Optional[_Iterable[_Union[WeightVersion, _Mapping]]] = ..., purpose: _Optional[_Union[Purpose, str]] = ..., replaces_history: bool = ..., tools_json: _Optional[str] = ..., excluded: bool = ..., routed_experts: _Optional[_Iterable[bytes]] = ..., overridden: _Optional[_Iterable[str]] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ...) -> None: ...

@@ -26,7 +26,7 @@ from compaction.v1 import call_pb2 as compaction_dot_v1_dot_call__pb2
 from compaction.v1 import strategy_pb2 as compaction_dot_v1_dot_strategy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ompaction/v1/rollout.proto\x12\rcompaction.v1\x1a\x18\x63ompaction/v1/call.proto\x1a\x1c\x63ompaction/v1/strategy.proto\"\x87\x02\n\x07Rollout\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x10\n\x08group_id\x18\x03 \x01(\t\x12\x12\n\ngroup_size\x18\x04 \x01(\r\x12,\n\x06status\x18\x05 \x01(\x0e\x32\x1c.compaction.v1.RolloutStatus\x12\x13\n\x06reward\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rmetadata_json\x18\x07 \x01(\t\x12\x12\n\ncall_count\x18\x08 \x01(\r\x12\x12\n\nstarted_at\x18\t \x01(\x01\x12\x18\n\x0b\x66inished_at\x18\n \x01(\x01H\x01\x88\x01\x01\x42\t\n\x07_rewardB\x0e\n\x0c_finished_at\"\xaf\x02\n\x0fRolloutSettings\x12\r\n\x05model\x18\x01 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x02 \x01(\t\x12\x17\n\x0ftemplate_digest\x18\x03 \x01(\t\x12\x12\n\ntools_json\x18\x04 \x01(\t\x12!\n\x19\x63hat_template_kwargs_json\x18\x05 \x01(\t\x12)\n\x08strategy\x18\x06 \x01(\x0b\x32\x17.compaction.v1.Strategy\x12)\n\x08sampling\x18\x07 \x01(\x0b\x32\x17.compaction.v1.Sampling\x12\r\n\x05\x63lock\x18\x08 \x01(\x01\x12\x17\n\x0fsummary_reserve\x18\t \x01(\r\x12\x0c\n\x04lora\x18\n \x01(\t\x12\x17\n\x0frefuse_rewrites\x18\x0b \x01(\x08\"8\n\nHttpAccess\x12\x0f\n\x07\x61pi_key\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\"\xa6\x02\n\x07Outcome\x12\x13\n\x06reward\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12,\n\x06status\x18\x02 \x01(\x0e\x32\x1c.compaction.v1.RolloutStatus\x12\x15\n\rmetadata_json\x18\x03 \x01(\t\x12=\n\x0c\x63\x61ll_rewards\x18\x04 \x03(\x0b\x32\'.compaction.v1.Outcome.CallRewardsEntry\x12\x19\n\x11\x65xcluded_call_ids\x18\x05 \x03(\t\x12(\n\x08received\x18\x06 \x01(\x0b\x32\x16.compaction.v1.CallIds\x1a\x32\n\x10\x43\x61llRewardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_reward\"\x1b\n\x07\x43\x61llIds\x12\x10\n\x08\x63\x61ll_ids\x18\x01 \x03(\t\"K\n\x04Head\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x17\n\x0f\x63onversation_id\x18\x02 \x01(\t\x12\x19\n\x11\x63onversation_name\x18\x03 \x01(\t\"\xe1\x01\n\x05Trace\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\"\n\x05spans\x18\x02 \x03(\x0b\x32\x13.compaction.v1.Span\x12)\n\x08\x62oundary\x18\x03 \x01(\x0b\x32\x17.compaction.v1.Boundary\x12\x17\n\x0f\x63onversation_id\x18\x04 \x01(\t\x12\x19\n\x11\x63onversation_name\x18\x05 \x01(\t\x12*\n\x06images\x18\x06 \x03(\x0b\x32\x1a.compaction.v1.PlacedImage\x12\x16\n\x0erouted_experts\x18\x07 \x03(\x0c\"G\n\x0bPlacedImage\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05start\x18\x03 \x01(\r\x12\x0b\n\x03\x65nd\x18\x04 \x01(\r\"\xe8\x02\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x10\n\x08logprobs\x18\x03 \x01(\x0c\x12\x10\n\x08\x65xcluded\x18\x04 \x01(\x08\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x12\'\n\x07purpose\x18\x06 \x01(\x0e\x32\x16.compaction.v1.Purpose\x12\x32\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x1b.compaction.v1.FinishReason\x12)\n\x08sampling\x18\x08 \x01(\x0b\x32\x17.compaction.v1.Sampling\x12\x30\n\x0clogprob_mode\x18\t \x01(\x0e\x32\x1a.compaction.v1.LogprobMode\x12\x35\n\x0fweight_versions\x18\n \x03(\x0b\x32\x1c.compaction.v1.WeightVersion\x12\x13\n\x06reward\x18\x0b \x01(\x01H\x00\x88\x01\x01\x42\t\n\x07_reward*\xbc\x01\n\rRolloutStatus\x12\x1e\n\x1aROLLOUT_STATUS_UNSPECIFIED\x10\x00\x12\x17\n\x13ROLLOUT_STATUS_OPEN\x10\x01\x12\x1c\n\x18ROLLOUT_STATUS_COMPLETED\x10\x02\x12\x1b\n\x17ROLLOUT_STATUS_OVERLONG\x10\x03\x12\x19\n\x15ROLLOUT_STATUS_FAILED\x10\x04\x12\x1c\n\x18ROLLOUT_STATUS_ABANDONED\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63ompaction/v1/rollout.proto\x12\rcompaction.v1\x1a\x18\x63ompaction/v1/call.proto\x1a\x1c\x63ompaction/v1/strategy.proto\"\x87\x02\n\x07Rollout\x12\x12\n\nrollout_id\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x10\n\x08group_id\x18\x03 \x01(\t\x12\x12\n\ngroup_size\x18\x04 \x01(\r\x12,\n\x06status\x18\x05 \x01(\x0e\x32\x1c.compaction.v1.RolloutStatus\x12\x13\n\x06reward\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rmetadata_json\x18\x07 \x01(\t\x12\x12\n\ncall_count\x18\x08 \x01(\r\x12\x12\n\nstarted_at\x18\t \x01(\x01\x12\x18\n\x0b\x66inished_at\x18\n \x01(\x01H\x01\x88\x01\x01\x42\t\n\x07_rewardB\x0e\n\x0c_finished_at\"\xcb\x02\n\x0fRolloutSettings\x12\r\n\x05model\x18\x01 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x02 \x01(\t\x12\x17\n\x0ftemplate_digest\x18\x03 \x01(\t\x12\x12\n\ntools_json\x18\x04 \x01(\t\x12!\n\x19\x63hat_template_kwargs_json\x18\x05 \x01(\t\x12)\n\x08strategy\x18\x06 \x01(\x0b\x32\x17.compaction.v1.Strategy\x12)\n\x08sampling\x18\x07 \x01(\x0b\x32\x17.compaction.v1.Sampling\x12\r\n\x05\x63lock\x18\x08 \x01(\x01\x12\x17\n\x0fsummary_reserve\x18\t \x01(\r\x12\x0c\n\x04lora\x18\n \x01(\t\x12\x17\n\x0frefuse_rewrites\x18\x0b \x01(\x08\x12\x1a\n\x12image_options_json\x18\x0c \x01(\t\"8\n\nHttpAccess\x12\x0f\n\x07\x61pi_key\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\"\xa6\x02\n\x07Outcome\x12\x13\n\x06reward\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12,\n\x06status\x18\x02 \x01(\x0e\x32\x1c.compaction.v1.RolloutStatus\x12\x15\n\rmetadata_json\x18\x03 \x01(\t\x12=\n\x0c\x63\x61ll_rewards\x18\x04 \x03(\x0b\x32\'.compaction.v1.Outcome.CallRewardsEntry\x12\x19\n\x11\x65xcluded_call_ids\x18\x05 \x03(\t\x12(\n\x08received\x18\x06 \x01(\x0b\x32\x16.compaction.v1.CallIds\x1a\x32\n\x10\x43\x61llRewardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_reward\"\x1b\n\x07\x43\x61llIds\x12\x10\n\x08\x63\x61ll_ids\x18\x01 \x03(\t\"K\n\x04Head\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x17\n\x0f\x63onversation_id\x18\x02 \x01(\t\x12\x19\n\x11\x63onversation_name\x18\x03 \x01(\t\"\xfd\x01\n\x05Trace\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\"\n\x05spans\x18\x02 \x03(\x0b\x32\x13.compaction.v1.Span\x12)\n\x08\x62oundary\x18\x03 \x01(\x0b\x32\x17.compaction.v1.Boundary\x12\x17\n\x0f\x63onversation_id\x18\x04 \x01(\t\x12\x19\n\x11\x63onversation_name\x18\x05 \x01(\t\x12*\n\x06images\x18\x06 \x03(\x0b\x32\x1a.compaction.v1.PlacedImage\x12\x16\n\x0erouted_experts\x18\x07 \x03(\x0c\x12\x1a\n\x12image_options_json\x18\x08 \x01(\t\"\xe8\x02\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x10\n\x08logprobs\x18\x03 \x01(\x0c\x12\x10\n\x08\x65xcluded\x18\x04 \x01(\x08\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x12\'\n\x07purpose\x18\x06 \x01(\x0e\x32\x16.compaction.v1.Purpose\x12\x32\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x1b.compaction.v1.FinishReason\x12)\n\x08sampling\x18\x08 \x01(\x0b\x32\x17.compaction.v1.Sampling\x12\x30\n\x0clogprob_mode\x18\t \x01(\x0e\x32\x1a.compaction.v1.LogprobMode\x12\x35\n\x0fweight_versions\x18\n \x03(\x0b\x32\x1c.compaction.v1.WeightVersion\x12\x13\n\x06reward\x18\x0b \x01(\x01H\x00\x88\x01\x01\x42\t\n\x07_reward*\xbc\x01\n\rRolloutStatus\x12\x1e\n\x1aROLLOUT_STATUS_UNSPECIFIED\x10\x00\x12\x17\n\x13ROLLOUT_STATUS_OPEN\x10\x01\x12\x1c\n\x18ROLLOUT_STATUS_COMPLETED\x10\x02\x12\x1b\n\x17ROLLOUT_STATUS_OVERLONG\x10\x03\x12\x19\n\x15ROLLOUT_STATUS_FAILED\x10\x04\x12\x1c\n\x18ROLLOUT_STATUS_ABANDONED\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,26 +35,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OUTCOME_CALLREWARDSENTRY']._loaded_options = None
   _globals['_OUTCOME_CALLREWARDSENTRY']._serialized_options = b'8\001'
-  _globals['_ROLLOUTSTATUS']._serialized_start=1800
-  _globals['_ROLLOUTSTATUS']._serialized_end=1988
+  _globals['_ROLLOUTSTATUS']._serialized_start=1783
+  _globals['_ROLLOUTSTATUS']._serialized_end=1971
   _globals['_ROLLOUT']._serialized_start=103
   _globals['_ROLLOUT']._serialized_end=366
   _globals['_ROLLOUTSETTINGS']._serialized_start=369
-  _globals['_ROLLOUTSETTINGS']._serialized_end=672
-  _globals['_HTTPACCESS']._serialized_start=674
-  _globals['_HTTPACCESS']._serialized_end=730
-  _globals['_OUTCOME']._serialized_start=733
-  _globals['_OUTCOME']._serialized_end=1027
-  _globals['_OUTCOME_CALLREWARDSENTRY']._serialized_start=966
-  _globals['_OUTCOME_CALLREWARDSENTRY']._serialized_end=1016
-  _globals['_CALLIDS']._serialized_start=1029
-  _globals['_CALLIDS']._serialized_end=1056
-  _globals['_HEAD']._serialized_start=1058
-  _globals['_HEAD']._serialized_end=1133
-  _globals['_TRACE']._serialized_start=1136
-  _globals['_TRACE']._serialized_end=1361
-  _globals['_PLACEDIMAGE']._serialized_start=1363
-  _globals['_PLACEDIMAGE']._serialized_end=1434
-  _globals['_SPAN']._serialized_start=1437
-  _globals['_SPAN']._serialized_end=1797
+  _globals['_ROLLOUTSETTINGS']._serialized_end=700
+  _globals['_HTTPACCESS']._serialized_start=702
+  _globals['_HTTPACCESS']._serialized_end=758
+  _globals['_OUTCOME']._serialized_start=761
+  _globals['_OUTCOME']._serialized_end=1055
+  _globals['_OUTCOME_CALLREWARDSENTRY']._serialized_start=994
+  _globals['_OUTCOME_CALLREWARDSENTRY']._serialized_end=1044
+  _globals['_CALLIDS']._serialized_start=1057
+  _globals['_CALLIDS']._serialized_end=1084
+  _globals['_HEAD']._serialized_start=1086
+  _globals['_HEAD']._serialized_end=1161
+  _globals['_TRACE']._serialized_start=1164
+  _globals['_TRACE']._serialized_end=1417
+  _globals['_SPAN']._serialized_start=1420
+  _globals['_SPAN']._serialized_end=1780
 # @@protoc_insertion_point(module_scope)

@@ -48,7 +48,7 @@ class Rollout(_message.Message):
     def __init__(self, rollout_id: _Optional[str] = ..., run: _Optional[str] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., status: _Optional[_Union[RolloutStatus, str]] = ..., reward: _Optional[float] = ..., metadata_json: _Optional[str] = ..., call_count: _Optional[int] = ..., started_at: _Optional[float] = ..., finished_at: _Optional[float] = ...) -> None: ...
 
 class RolloutSettings(_message.Message):
-    __slots__ = ("model", "tokenizer_digest", "template_digest", "tools_json", "chat_template_kwargs_json", "strategy", "sampling", "clock", "summary_reserve", "lora", "refuse_rewrites")
+    __slots__ = ("model", "tokenizer_digest", "template_digest", "tools_json", "chat_template_kwargs_json", "strategy", "sampling", "clock", "summary_reserve", "lora", "refuse_rewrites", "image_options_json")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,7 @@ class RolloutSettings(_message.Message):
     SUMMARY_RESERVE_FIELD_NUMBER: _ClassVar[int]
     LORA_FIELD_NUMBER: _ClassVar[int]
     REFUSE_REWRITES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
     model: str
     tokenizer_digest: str
     template_digest: str
@@ -71,7 +72,8 @@ class RolloutSettings(_message.Message):
     summary_reserve: int
     lora: str
     refuse_rewrites: bool
-    def __init__(self, model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., template_digest: _Optional[str] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., strategy: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., sampling: _Optional[_Union[_call_pb2.Sampling, _Mapping]] = ..., clock: _Optional[float] = ..., summary_reserve: _Optional[int] = ..., lora: _Optional[str] = ..., refuse_rewrites: bool = ...) -> None: ...
+    image_options_json: str
+    def __init__(self, model: _Optional[str] = ..., tokenizer_digest: _Optional[str] = ..., template_digest: _Optional[str] = ..., tools_json: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., strategy: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., sampling: _Optional[_Union[_call_pb2.Sampling, _Mapping]] = ..., clock: _Optional[float] = ..., summary_reserve: _Optional[int] = ..., lora: _Optional[str] = ..., refuse_rewrites: bool = ..., image_options_json: _Optional[str] = ...) -> None: ...
 
 class HttpAccess(_message.Message):
     __slots__ = ("api_key", "url", "port")
@@ -123,7 +125,7 @@ class Head(_message.Message):
     def __init__(self, call_id: _Optional[str] = ..., conversation_id: _Optional[str] = ..., conversation_name: _Optional[str] = ...) -> None: ...
 
 class Trace(_message.Message):
-    __slots__ = ("token_ids", "spans", "boundary", "conversation_id", "conversation_name", "images", "routed_experts")
+    __slots__ = ("token_ids", "spans", "boundary", "conversation_id", "conversation_name", "images", "routed_experts", "image_options_json")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     BOUNDARY_FIELD_NUMBER: _ClassVar[int]
@@ -131,26 +133,16 @@ class Trace(_message.Message):
     CONVERSATION_NAME_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
     token_ids: bytes
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     boundary: _call_pb2.Boundary
     conversation_id: str
     conversation_name: str
-    images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
+    images: _containers.RepeatedCompositeFieldContainer[_call_pb2.PlacedImage]
     routed_experts: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, token_ids: _Optional[bytes] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., boundary: _Optional[_Union[_call_pb2.Boundary, _Mapping]] = ..., conversation_id: _Optional[str] = ..., conversation_name: _Optional[str] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ..., routed_experts: _Optional[_Iterable[bytes]] = ...) -> None: ...
-
-class PlacedImage(_message.Message):
-    __slots__ = ("digest", "data", "start", "end")
-    DIGEST_FIELD_NUMBER: _ClassVar[int]
-    DATA_FIELD_NUMBER: _ClassVar[int]
-    START_FIELD_NUMBER: _ClassVar[int]
-    END_FIELD_NUMBER: _ClassVar[int]
-    digest: bytes
-    data: bytes
-    start: int
-    end: int
-    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+    image_options_json: str
+    def __init__(self, token_ids: _Optional[bytes] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., boundary: _Optional[_Union[_call_pb2.Boundary, _Mapping]] = ..., conversation_id: _Optional[str] = ..., conversation_name: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_call_pb2.PlacedImage, _Mapping]]] = ..., routed_experts: _Optional[_Iterable[bytes]] = ..., image_options_json: _Optional[str] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("start", "end", "logprobs", "excluded", "call_id", "purpose", "finish_reason", "sampling", "logprob_mode", "weight_versions", "reward")

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63ompaction/v1/strategy.proto\x12\rcompaction.v1\"\x94\x01\n\x08Strategy\x12\x0e\n\x06preset\x18\x01 \x01(\t\x12\'\n\x07trigger\x18\x02 \x01(\x0b\x32\x16.compaction.v1.Trigger\x12\x15\n\rtarget_tokens\x18\x03 \x01(\r\x12\"\n\x05steps\x18\x04 \x03(\x0b\x32\x13.compaction.v1.Step\x12\x14\n\x0ctarget_share\x18\x05 \x01(\x01\"Z\n\x07Trigger\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x13\n\x0b\x65very_calls\x18\x02 \x01(\r\x12\x14\n\x0cuser_message\x18\x03 \x01(\x08\x12\x14\n\x0cwindow_share\x18\x04 \x01(\x01\"\xb6\x02\n\x04Step\x12\x36\n\x0e\x64rop_reasoning\x18\x01 \x01(\x0b\x32\x1c.compaction.v1.DropReasoningH\x00\x12.\n\ndrop_turns\x18\x02 \x01(\x0b\x32\x18.compaction.v1.DropTurnsH\x00\x12=\n\x12\x63lear_tool_results\x18\x03 \x01(\x0b\x32\x1f.compaction.v1.ClearToolResultsH\x00\x12-\n\tsummarize\x18\x04 \x01(\x0b\x32\x18.compaction.v1.SummarizeH\x00\x12#\n\x04\x66old\x18\x05 \x01(\x0b\x32\x13.compaction.v1.FoldH\x00\x12+\n\x06\x63ustom\x18\x06 \x01(\x0b\x32\x19.compaction.v1.CustomStepH\x00\x42\x06\n\x04step\"1\n\rDropReasoning\x12\x0c\n\x04keep\x18\x01 \x01(\r\x12\x12\n\nkeep_first\x18\x02 \x01(\r\"\'\n\tDropTurns\x12\x11\n\x04keep\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_keep\"\x9c\x01\n\x10\x43learToolResults\x12\x11\n\x04keep\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rexclude_tools\x18\x02 \x03(\t\x12\x14\n\x0c\x63lear_inputs\x18\x03 \x01(\x08\x12\x18\n\x0bplaceholder\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x15\n\ruser_messages\x18\x05 \x01(\x08\x42\x07\n\x05_keepB\x0e\n\x0c_placeholder\"\xc7\x01\n\tSummarize\x12\x11\n\x04keep\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x19\n\x0cinstructions\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05train\x18\x04 \x01(\x08H\x03\x88\x01\x01\x12\x1a\n\rmax_summaries\x18\x05 \x01(\rH\x04\x88\x01\x01\x42\x07\n\x05_keepB\r\n\x0b_max_tokensB\x0f\n\r_instructionsB\x08\n\x06_trainB\x10\n\x0e_max_summaries\",\n\x04\x46old\x12\x12\n\nstart_tool\x18\x01 \x01(\t\x12\x10\n\x08\x65nd_tool\x18\x02 \x01(\t\"0\n\nCustomStep\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0coptions_json\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63ompaction/v1/strategy.proto\x12\rcompaction.v1\"\x94\x01\n\x08Strategy\x12\x0e\n\x06preset\x18\x01 \x01(\t\x12\'\n\x07trigger\x18\x02 \x01(\x0b\x32\x16.compaction.v1.Trigger\x12\x15\n\rtarget_tokens\x18\x03 \x01(\r\x12\"\n\x05steps\x18\x04 \x03(\x0b\x32\x13.compaction.v1.Step\x12\x14\n\x0ctarget_share\x18\x05 \x01(\x01\"j\n\x07Trigger\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x13\n\x0b\x65very_calls\x18\x02 \x01(\r\x12\x14\n\x0cuser_message\x18\x03 \x01(\x08\x12\x14\n\x0cwindow_share\x18\x04 \x01(\x01\x12\x0e\n\x06images\x18\x05 \x01(\r\"\xe8\x02\n\x04Step\x12\x36\n\x0e\x64rop_reasoning\x18\x01 \x01(\x0b\x32\x1c.compaction.v1.DropReasoningH\x00\x12.\n\ndrop_turns\x18\x02 \x01(\x0b\x32\x18.compaction.v1.DropTurnsH\x00\x12=\n\x12\x63lear_tool_results\x18\x03 \x01(\x0b\x32\x1f.compaction.v1.ClearToolResultsH\x00\x12-\n\tsummarize\x18\x04 \x01(\x0b\x32\x18.compaction.v1.SummarizeH\x00\x12#\n\x04\x66old\x18\x05 \x01(\x0b\x32\x13.compaction.v1.FoldH\x00\x12+\n\x06\x63ustom\x18\x06 \x01(\x0b\x32\x19.compaction.v1.CustomStepH\x00\x12\x30\n\x0b\x64rop_images\x18\x07 \x01(\x0b\x32\x19.compaction.v1.DropImagesH\x00\x42\x06\n\x04step\"1\n\rDropReasoning\x12\x0c\n\x04keep\x18\x01 \x01(\r\x12\x12\n\nkeep_first\x18\x02 \x01(\r\"\'\n\tDropTurns\x12\x11\n\x04keep\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_keep\"\x9c\x01\n\x10\x43learToolResults\x12\x11\n\x04keep\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rexclude_tools\x18\x02 \x03(\t\x12\x14\n\x0c\x63lear_inputs\x18\x03 \x01(\x08\x12\x18\n\x0bplaceholder\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x15\n\ruser_messages\x18\x05 \x01(\x08\x42\x07\n\x05_keepB\x0e\n\x0c_placeholder\"R\n\nDropImages\x12\x11\n\x04keep\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0bplaceholder\x18\x02 \x01(\tH\x01\x88\x01\x01\x42\x07\n\x05_keepB\x0e\n\x0c_placeholder\"\xc7\x01\n\tSummarize\x12\x11\n\x04keep\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x19\n\x0cinstructions\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05train\x18\x04 \x01(\x08H\x03\x88\x01\x01\x12\x1a\n\rmax_summaries\x18\x05 \x01(\rH\x04\x88\x01\x01\x42\x07\n\x05_keepB\r\n\x0b_max_tokensB\x0f\n\r_instructionsB\x08\n\x06_trainB\x10\n\x0e_max_summaries\",\n\x04\x46old\x12\x12\n\nstart_tool\x18\x01 \x01(\t\x12\x10\n\x08\x65nd_tool\x18\x02 \x01(\t\"0\n\nCustomStep\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0coptions_json\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,19 +34,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STRATEGY']._serialized_start=48
   _globals['_STRATEGY']._serialized_end=196
   _globals['_TRIGGER']._serialized_start=198
-  _globals['_TRIGGER']._serialized_end=288
-  _globals['_STEP']._serialized_start=291
-  _globals['_STEP']._serialized_end=601
-  _globals['_DROPREASONING']._serialized_start=603
-  _globals['_DROPREASONING']._serialized_end=652
-  _globals['_DROPTURNS']._serialized_start=654
-  _globals['_DROPTURNS']._serialized_end=693
-  _globals['_CLEARTOOLRESULTS']._serialized_start=696
-  _globals['_CLEARTOOLRESULTS']._serialized_end=852
-  _globals['_SUMMARIZE']._serialized_start=855
-  _globals['_SUMMARIZE']._serialized_end=1054
-  _globals['_FOLD']._serialized_start=1056
-  _globals['_FOLD']._serialized_end=1100
-  _globals['_CUSTOMSTEP']._serialized_start=1102
-  _globals['_CUSTOMSTEP']._serialized_end=1150
+  _globals['_TRIGGER']._serialized_end=304
+  _globals['_STEP']._serialized_start=307
+  _globals['_STEP']._serialized_end=667
+  _globals['_DROPREASONING']._serialized_start=669
+  _globals['_DROPREASONING']._serialized_end=718
+  _globals['_DROPTURNS']._serialized_start=720
+  _globals['_DROPTURNS']._serialized_end=759
+  _globals['_CLEARTOOLRESULTS']._serialized_start=762
+  _globals['_CLEARTOOLRESULTS']._serialized_end=918
+  _globals['_DROPIMAGES']._serialized_start=920
+  _globals['_DROPIMAGES']._serialized_end=1002
+  _globals['_SUMMARIZE']._serialized_start=1005
+  _globals['_SUMMARIZE']._serialized_end=1204
+  _globals['_FOLD']._serialized_start=1206
+  _globals['_FOLD']._serialized_end=1250
+  _globals['_CUSTOMSTEP']._serialized_start=1252
+  _globals['_CUSTOMSTEP']._serialized_end=1300
 # @@protoc_insertion_point(module_scope)

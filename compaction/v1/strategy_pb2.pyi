@@ -20,32 +20,36 @@ class Strategy(_message.Message):
     def __init__(self, preset: _Optional[str] = ..., trigger: _Optional[_Union[Trigger, _Mapping]] = ..., target_tokens: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., target_share: _Optional[float] = ...) -> None: ...
 
 class Trigger(_message.Message):
-    __slots__ = ("tokens", "every_calls", "user_message", "window_share")
+    __slots__ = ("tokens", "every_calls", "user_message", "window_share", "images")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     EVERY_CALLS_FIELD_NUMBER: _ClassVar[int]
     USER_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_SHARE_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     tokens: int
     every_calls: int
     user_message: bool
     window_share: float
-    def __init__(self, tokens: _Optional[int] = ..., every_calls: _Optional[int] = ..., user_message: bool = ..., window_share: _Optional[float] = ...) -> None: ...
+    images: int
+    def __init__(self, tokens: _Optional[int] = ..., every_calls: _Optional[int] = ..., user_message: bool = ..., window_share: _Optional[float] = ..., images: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("drop_reasoning", "drop_turns", "clear_tool_results", "summarize", "fold", "custom")
+    __slots__ = ("drop_reasoning", "drop_turns", "clear_tool_results", "summarize", "fold", "custom", "drop_images")
     DROP_REASONING_FIELD_NUMBER: _ClassVar[int]
     DROP_TURNS_FIELD_NUMBER: _ClassVar[int]
     CLEAR_TOOL_RESULTS_FIELD_NUMBER: _ClassVar[int]
     SUMMARIZE_FIELD_NUMBER: _ClassVar[int]
     FOLD_FIELD_NUMBER: _ClassVar[int]
     CUSTOM_FIELD_NUMBER: _ClassVar[int]
+    DROP_IMAGES_FIELD_NUMBER: _ClassVar[int]
     drop_reasoning: DropReasoning
     drop_turns: DropTurns
     clear_tool_results: ClearToolResults
     summarize: Summarize
     fold: Fold
     custom: CustomStep
-    def __init__(self, drop_reasoning: _Optional[_Union[DropReasoning, _Mapping]] = ..., drop_turns: _Optional[_Union[DropTurns, _Mapping]] = ..., clear_tool_results: _Optional[_Union[ClearToolResults, _Mapping]] = ..., summarize: _Optional[_Union[Summarize, _Mapping]] = ..., fold: _Optional[_Union[Fold, _Mapping]] = ..., custom: _Optional[_Union[CustomStep, _Mapping]] = ...) -> None: ...
+    drop_images: DropImages
+    def __init__(self, drop_reasoning: _Optional[_Union[DropReasoning, _Mapping]] = ..., drop_turns: _Optional[_Union[DropTurns, _Mapping]] = ..., clear_tool_results: _Optional[_Union[ClearToolResults, _Mapping]] = ..., summarize: _Optional[_Union[Summarize, _Mapping]] = ..., fold: _Optional[_Union[Fold, _Mapping]] = ..., custom: _Optional[_Union[CustomStep, _Mapping]] = ..., drop_images: _Optional[_Union[DropImages, _Mapping]] = ...) -> None: ...
 
 class DropReasoning(_message.Message):
     __slots__ = ("keep", "keep_first")
@@ -74,6 +78,14 @@ class ClearToolResults(_message.Message):
     placeholder: str
     user_messages: bool
     def __init__(self, keep: _Optional[int] = ..., exclude_tools: _Optional[_Iterable[str]] = ..., clear_inputs: bool = ..., placeholder: _Optional[str] = ..., user_messages: bool = ...) -> None: ...
+
+class DropImages(_message.Message):
+    __slots__ = ("keep", "placeholder")
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    keep: int
+    placeholder: str
+    def __init__(self, keep: _Optional[int] = ..., placeholder: _Optional[str] = ...) -> None: ...
 
 class Summarize(_message.Message):
     __slots__ = ("keep", "max_tokens", "instructions", "train", "max_summaries")

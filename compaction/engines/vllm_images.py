@@ -1,0 +1,42 @@
+"""vLLM expands placeholders itself, so it gets them unexpanded and must echo our prompt."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from compaction.core.errors import EngineFailedError
+from compaction.core.tokens import Prompt
+from compaction.engines.choices import read_reply
+from compaction.engines.engine import Picture, Sample, unexpanded
+from compaction.images import data_url
+
+
+class _Echo(msgspec.Struct):
+    prompt_token_ids: list[int] | None = None
+
+
+def request(fields: dict[str, Any], prompt: Prompt, pictures: Sequence[Picture]) -> bytes:
+    # With a uuid, vLLM finds an image in its processor's cache without hashing the pixels.
+    parts = [
+        {"type": "image_url", "url": data_url(p.data), "uuid": p.digest.hex()} for p in pictures
+    ]
+    ids = unexpanded(prompt.ids(), pictures)
+    return msgspec.json.encode(
+        fields | {"token_ids": ids, "content_parts": parts, "return_token_ids": True}
+    )
+
+
+def read(body: bytes, prompt: Prompt) -> Sample:
+    try:
+        sample = read_reply(body, prompt)
+        if (
+            sample.token_ids
+            and msgspec.json.decode(body, type=_Echo).prompt_token_ids != prompt.ids()
+        ):
+            raise EngineFailedError("The engine did not echo the prompt with its images expanded.")
+    except (EngineFailedError, msgspec.DecodeError) as error:
+        raise EngineFailedError(
+            f"{error} With images, vLLM's --mm-processor-kwargs must equal our image_options."
+        ) from None
+    return sample

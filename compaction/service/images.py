@@ -1,0 +1,78 @@
+"""A request's images: taken out of its messages, checked, and given their tokens."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from typing import TypeVar
+
+from compaction import images
+from compaction import v1 as pb
+from compaction.chat.chat import Chat
+from compaction.core.context import Context
+from compaction.core.errors import InvalidRequestError
+from compaction.core.tokens import WIDTH
+from compaction.service.generation import Files, Parts
+from compaction.store.rollouts import Row
+
+T = TypeVar("T")
+
+# Threads of their own, so that rollouts without images never queue behind this work.
+_WORKERS = ThreadPoolExecutor(4, "images")
+
+
+async def detach(
+    parts: Parts, row: Row, request: pb.CompactAndGenerateRequest
+) -> tuple[pb.CompactAndGenerateRequest, Files]:
+    """The request with digests in place of files, and the files."""
+    if not any(message.images for message in request.messages):
+        return request, {}
+    request, files = await _work(lambda: _by_digest(request))
+    for digest in [digest for digest, data in files.items() if not data]:
+        files[digest] = await parts.cache.image(row, digest)
+    return request, files
+
+
+async def seeing(parts: Parts, chat: Chat, parent: Context, files: Files) -> Chat:
+    """`chat`, able to encode the parent's images and those of `files`."""
+    if not (files or parent.images):
+        return chat
+    known = {image.digest: image.token_ids for image in parent.images}
+
+    def expand() -> Chat:
+        new, tokens = {}, 0
+        for number, digest in enumerate(files, 1):
+            if digest not in known:
+                new[digest] = _expansion(parts, files[digest], number)
+                tokens += len(new[digest]) // WIDTH
+                parts.room(tokens, 0, "at least ")
+        return chat.seeing(parts.model.vision.placeholder, known | new)
+
+    return await _work(expand)
+
+
+def _by_digest(
+    given: pb.CompactAndGenerateRequest,
+) -> tuple[pb.CompactAndGenerateRequest, dict[bytes, bytes]]:
+    request, files = copy(given), dict[bytes, bytes]()
+    for image in (image for message in request.messages for image in message.images):
+        if data := image.data:
+            image.digest = hashlib.sha256(data).digest()
+            image.ClearField("data")
+        files[image.digest] = data or files.get(image.digest, b"")
+    # Protobuf frees a cleared field's memory only with the whole message.
+    return copy(request), files
+
+
+def _expansion(parts: Parts, data: bytes, number: int) -> bytes:
+    try:
+        width, height = images.peek(data).size
+        parts.limits.check("image_pixels", width * height, f"Pixels in image {number}")
+        return parts.model.vision.expansion(images.decode(data).size)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"Image {number} of the request: {error}") from None
+
+
+async def _work(function: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_WORKERS, function)
