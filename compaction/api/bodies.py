@@ -47,7 +47,10 @@ class Fields:
 
     def messages(self, kind: Any) -> list[Any]:
         apart = [_decode(raw, kind, f"messages[{at}]") for at, raw in enumerate(self._messages)]
-        return self.take("messages", list[kind]) or apart
+        whole = self.take("messages", list[kind]) or []
+        if whole and apart:
+            raise InvalidRequestError("The body has `messages` twice.")
+        return whole or apart
 
     def refuse_rest(self, harmless: Collection[str], neutral: Mapping[str, list[Any]]) -> None:
         """`harmless` fields never change a reply, and `neutral` ones do not at those values."""

@@ -4,9 +4,11 @@ It takes the longest prefix that ends in a known reply. If the history also depa
 followed that reply before, or changes the tools, it is a rewrite.
 """
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
@@ -173,9 +175,11 @@ def _live(hits: list[Hit]) -> list[Hit]:
 def _sampled_replies(found: Match, hits: Hits) -> dict[int, Hit]:
     """The known replies after the prefix, by their place. Equal ones are taken in call order."""
     sampled, number = {}, found.known.number if found.known else 0
+    live = cache(lambda digest: _live(hits[digest]))
     for at in found.asked.replies:
-        if at >= found.start and (equal := _live(hits[found.asked.reply(at)])):
-            sampled[at] = next((hit for hit in equal if hit.number > number), equal[-1])
+        if at >= found.start and (equal := live(found.asked.reply(at))):
+            later = bisect(equal, number, key=lambda hit: hit.number)
+            sampled[at] = equal[min(later, len(equal) - 1)]
             number = sampled[at].number
     return sampled
 

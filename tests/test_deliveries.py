@@ -1,0 +1,161 @@
+"""Retries, repeats, and replies that never arrive, over HTTP."""
+
+import threading
+
+import openai
+import pytest
+
+from tests.support.agents import AGENTS, OpenAIAgent, finished, said, shape
+from tests.support.engine import Say
+from tests.support.stack import wait_until
+
+both = pytest.mark.parametrize("kind", AGENTS)
+
+
+def held(served, text):
+    return served.engine.say(Say(said(text), hold=threading.Event()))
+
+
+def calls(served, agent):
+    return len(list(served.client.list_calls(agent.rollout.rollout_id)))
+
+
+def started(served, kind=OpenAIAgent, **options):
+    agent = kind(served.client.start_rollout(), **options)
+    agent.step(timeout=30)
+    agent.tell("Next.")
+    return agent
+
+
+def abandon(served, agent, **fields):
+    """The agent gives up on a call, which commits after that."""
+    slow, before = held(served, "Lost."), calls(served, agent)
+    with pytest.raises(agent.errors.APITimeoutError):
+        agent.step(timeout=0.3, **fields)
+    assert slow.started.wait(30)
+    slow.hold.set()
+    wait_until(lambda: calls(served, agent) > before)
+
+
+@both
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_sdks_retry_joins_the_generation(served, kind, stream):
+    agent = started(served, kind, stream=stream, max_retries=8, timeout=0.2)
+    threading.Timer(0.5, held(served, "Slow.").hold.set).start()
+    assert agent.step().text == "Slow."
+    assert shape(finished(served, agent.rollout)) == [(None, 2)]
+    assert len(served.engine.log) == 2
+
+
+@both
+def test_a_retry_replays_a_reply_that_was_lost_on_the_way(served, kind):
+    agent = started(served, kind)
+    served.engine.say(said("Once."), said("Twice."))
+    first, _ = agent.ask()
+    assert agent.step(extra_headers={"x-stainless-retry-count": "1"}) == first
+    assert shape(finished(served, agent.rollout)) == [(None, 2)]
+
+
+@both
+def test_a_deliberate_repeat_is_a_new_sample_on_a_branch(served, kind):
+    agent = started(served, kind)
+    served.engine.say(said("One."), said("Two."))
+    assert (agent.ask()[0].text, agent.step().text) == ("One.", "Two.")
+    agent.tell("Go on.")
+    agent.step()
+    assert shape(finished(served, agent.rollout)) == [(None, 2), ("branch", 2)]
+
+
+def test_a_repeat_of_a_first_call_is_a_branch_and_either_reply_can_go_on(served):
+    agent = OpenAIAgent(served.client.start_rollout(refuse_rewrites=True))
+    served.engine.say(said("One."), said("Two."))
+    (_, first), _ = agent.ask(), agent.ask()
+    agent.history.append(first)
+    agent.tell("Go on.")
+    agent.step()
+    assert shape(finished(served, agent.rollout)) == [(None, 2), ("branch", 1)]
+
+
+def test_samples_that_differ_only_in_reasoning_are_told_apart_by_it(served):
+    agent = started(served)
+    served.engine.say(said("Same.", thought="Left."), said("Same.", thought="Right."))
+    (_, first), _ = agent.ask(), agent.ask()
+    agent.history.append(first)
+    agent.tell("Go on.")
+    agent.step()
+    assert "Left." in served.engine.prompt()
+
+
+def test_equal_requests_at_once_are_separate_samples(served, threads):
+    agent = started(served)
+    slow = [held(served, text) for text in "AB"]
+    asking = [threads.submit(agent.ask) for _ in slow]
+    assert all(say.started.wait(30) for say in slow)
+    for say in slow:
+        say.hold.set()
+    assert {future.result()[0].text for future in asking} == {"A", "B"}
+    assert shape(finished(served, agent.rollout)) == [(None, 2), ("branch", 1)]
+
+
+@both
+def test_an_idempotency_key_replays_its_call_and_refuses_another_body(served, kind):
+    agent, keyed = started(served, kind), {"extra_headers": {"Idempotency-Key": "k"}}
+    served.engine.say(said("Once."), said("Twice."))
+    assert agent.ask(**keyed)[0] == agent.step(**keyed)
+    agent.tell("Other.")
+    with pytest.raises(kind.errors.BadRequestError, match="another body"):
+        agent.step(**keyed)
+    assert shape(finished(served, agent.rollout)) == [(None, 2)]
+
+
+@both
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_was_never_delivered_is_not_trained(served, kind, stream):
+    agent = started(served, kind, stream=stream)
+    abandon(served, agent)
+    assert shape(finished(served, agent.rollout)) == [(None, 1)]
+
+
+def test_a_stream_that_is_left_after_it_began_is_not_trained(served, monkeypatch):
+    monkeypatch.setattr("compaction.api.http.KEEP_ALIVE_SECONDS", 0.02)
+    agent = started(served)
+    slow = held(served, "Lost.")
+    agent.create(stream=True).parse().close()
+    assert slow.started.wait(30)
+    agent.sdk.models.list()  # By its answer, the server has seen the other connection close.
+    slow.hold.set()
+    wait_until(lambda: calls(served, agent) == 2)
+    assert shape(finished(served, agent.rollout)) == [(None, 1)]
+
+
+@pytest.mark.parametrize("headers", [{}, {"Idempotency-Key": "k"}])
+def test_asking_again_collects_an_undelivered_reply(served, headers):
+    agent = started(served)
+    abandon(served, agent, extra_headers=headers)
+    assert agent.step(extra_headers=headers).text == "Lost."
+    assert shape(finished(served, agent.rollout)) == [(None, 2)]
+
+
+def test_moving_on_from_an_undelivered_reply_is_no_rewrite(served):
+    agent = started(served)
+    abandon(served, agent)
+    agent.tell("That timed out.")
+    agent.step()
+    traces = finished(served, agent.rollout)
+    assert shape(traces) == [(None, 1), ("branch", 1)]
+    assert not any("Lost." in served.shown(trace) for trace in traces)
+
+
+def test_the_retry_of_a_failed_repeat_does_not_get_the_earlier_sample(served):
+    agent = started(served, max_retries=1)
+    served.engine.say(said("One."), Say(spoil=lambda reply: b"{}"), said("Two."))
+    assert [agent.ask()[0].text for _ in range(2)] == ["One.", "Two."]
+
+
+def test_a_failed_generation_leaves_nothing(served):
+    agent = started(served)
+    served.engine.say(Say(spoil=lambda reply: b"{}"))
+    with pytest.raises(openai.InternalServerError):
+        agent.step()
+    agent.step()
+    assert shape(finished(served, agent.rollout)) == [(None, 2)]
