@@ -64,10 +64,14 @@ def to_dict(message: pb.Message) -> dict[str, Any]:
 
 
 def image_bytes(url: object) -> bytes:
+    return base64.b64decode(image_base64(url))
+
+
+def image_base64(url: object) -> str:
     """The service fetches no URL and reads no file that a request names."""
     if not (isinstance(url, str) and (head := _DATA_URL.match(url))):
         raise ValueError("an image must be its bytes, or a data URL in base64; nothing is fetched")
-    return base64.b64decode(url[head.end() :])
+    return url[head.end() :]
 
 
 def tool_calls(message: pb.Message) -> list[dict[str, Any]]:

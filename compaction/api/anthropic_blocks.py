@@ -80,7 +80,7 @@ def _part(block: _Block) -> str | dialect.Image:
     if not isinstance(block, _Image):
         raise InvalidRequestError(f"A {block.__struct_config__.tag} block is out of place.")
     if block.source.type != "base64":
-        raise InvalidRequestError("An image's source must be base64. The service fetches nothing.")
+        raise InvalidRequestError(dialect.NOT_FETCHED)
     return dialect.Image(block.source.data)
 
 

@@ -10,6 +10,8 @@ from compaction.service.harness import Ask
 
 Json = dict[str, Any]
 
+NOT_FETCHED = "An image must be in the request, as base64. The service fetches no URL or file."
+
 # OpenAI's and Anthropic's own, and those that vLLM adds.
 SAMPLING = {
     "temperature": float,

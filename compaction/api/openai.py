@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions."""
 
-import re
 import time
 from typing import Literal
 
@@ -9,7 +8,7 @@ from msgspec import Struct
 
 from compaction import v1 as pb
 from compaction.api.bodies import Fields
-from compaction.api.dialect import SAMPLING, Image, Json, constraints, joined
+from compaction.api.dialect import NOT_FETCHED, SAMPLING, Image, Json, constraints, joined
 from compaction.core.echoes import Said, Transcript
 from compaction.core.errors import (
     CompactionError,
@@ -17,7 +16,7 @@ from compaction.core.errors import (
     InvalidRequestError,
     UnauthenticatedError,
 )
-from compaction.messages import tool_calls
+from compaction.messages import image_base64, tool_calls
 from compaction.service.harness import Ask
 
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -41,7 +40,6 @@ _WITHOUT_TOOLS: Json = _NEUTRAL | {
     "tool_choice": ["auto", "none"],
     "parallel_tool_calls": [True, False],
 }
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 
 
 class _Text(Struct, tag="text", gc=False):
@@ -131,11 +129,10 @@ def _part(part: _Text | _Image) -> str | Image:
     if isinstance(part, _Text):
         return part.text
     url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-    if not (head := _DATA_URL.match(url)):
-        raise InvalidRequestError(
-            "An image must be a base64 data URL. The service fetches nothing."
-        )
-    return Image(url[head.end() :])
+    try:
+        return Image(image_base64(url))
+    except ValueError:
+        raise InvalidRequestError(NOT_FETCHED) from None
 
 
 def _call(call: _Call) -> tuple[str, str, str]:

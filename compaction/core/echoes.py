@@ -1,5 +1,6 @@
 """Digests by which a history is known again, whatever a harness does to it in echoing it."""
 
+import base64
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import accumulate
@@ -7,9 +8,9 @@ from itertools import accumulate
 import msgspec
 
 from compaction import v1 as pb
-from compaction.core.errors import LimitExceededError
+from compaction.core.errors import InvalidRequestError, LimitExceededError
 
-_BYTES = 16
+_BYTES, _BASE64_PIECE = 16, 2**20
 # Parsing more in one piece would hold up every other request, even from a thread.
 MOST_VALUES = 100_000
 
@@ -48,7 +49,17 @@ class Said(msgspec.Struct, array_like=True, gc=False):
             tool_calls=[pb.ToolCall(id=i, name=n, arguments_json=a) for i, n, a in self.tool_calls],
             tool_call_id=self.tool_call_id,
             name=self.name,
+            images=[pb.Image(offset=offset, data=_file(text)) for offset, text in self.images],
         )
+
+
+def _file(text: str) -> bytes:
+    """In pieces, between which other threads can run."""
+    pieces = (text[at : at + _BASE64_PIECE] for at in range(0, len(text), _BASE64_PIECE))
+    try:
+        return b"".join(base64.b64decode(piece, validate=True) for piece in pieces)
+    except ValueError:
+        raise InvalidRequestError("An image is not valid base64.") from None
 
 
 class Transcript:
