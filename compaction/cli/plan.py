@@ -82,12 +82,14 @@ def _from_server(
     ids = (rollout.rollout_id for rollout in found if rollout.finished_at and rollout.call_count)
     if (first := next(ids, None)) is None:
         raise InvalidRequestError("The server has no finished rollout to replay.")
-    model = _load(arguments.model or client.get_rollout(first).settings.model, arguments)
+    settings = client.get_rollout(first).settings
+    model = _load(arguments.model or settings.model, arguments, settings.image_options_json)
     return model, (recorded(client, rollout_id, model) for rollout_id in chain([first], ids))
 
 
-def _load(name: str, arguments: argparse.Namespace) -> ChatModel:
-    return ChatModel(read_model(name, arguments.chat_template or ""), pb.ReplyFormat())
+def _load(name: str, arguments: argparse.Namespace, image_options_json: str = "") -> ChatModel:
+    files = read_model(name, arguments.chat_template or "")
+    return ChatModel(files, pb.ReplyFormat(), image_options_json)
 
 
 def _print(costs: Mapping[str, Cost], window: int, summary_tokens: int) -> None:

@@ -49,13 +49,16 @@ def recorded(client: Client, rollout_id: str, model: ChatModel) -> Episode:
             sampling=settings.sampling,
         )
     )
-    spans = [span for trace in client.get_traces(rollout_id) for span in trace.spans]
+    traces = client.get_traces(rollout_id)
+    spans = [span for trace in traces for span in trace.spans]
+    files = {image.digest: image.data for trace in traces for image in trace.images}
     trained, behind_summary = {span.call_id for span in spans if not span.excluded}, {}
     for call in (view.proto for view in client.list_calls(rollout_id)):
         if call.purpose == pb.PURPOSE_SUMMARY:
             behind_summary[call.call_id] = call.parent_call_id
             continue
         request = _request(call, behind_summary.get(call.parent_call_id, call.parent_call_id))
+        _attach(request, files)
         reply = (list(unpack(call.reply.token_ids)), (), call.reply.finish_reason)
         episode.exchanges.append(Exchange(request, *reply, call.call_id in trained))
     return episode
@@ -71,6 +74,13 @@ def _request(call: pb.Call, parent_call_id: str) -> pb.CompactAndGenerateRequest
         replace_history=call.replaces_history,
         tools_json=tools_of(call) if call.replaces_history or not parent_call_id else None,
     )
+
+
+def _attach(request: pb.CompactAndGenerateRequest, files: dict[bytes, bytes]) -> None:
+    for image in (image for message in request.messages for image in message.images):
+        if image.digest not in files:
+            raise InvalidRequestError("A rollout has an image that is in none of its traces.")
+        image.data, image.digest = files[image.digest], b""
 
 
 def transcripts(path: str, model: ChatModel) -> Iterator[Episode]:

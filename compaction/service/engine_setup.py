@@ -58,7 +58,9 @@ def _local_engine(name: str, model: ChatModel, module: Any) -> Engine:
 async def _open(
     url: str, config: pb.ServerConfig, make: Callable[[str], HttpEngine], stack: AsyncExitStack
 ) -> tuple[str, HttpEngine]:
-    process = VllmProcess(config.model, config.vllm_args) if url == "vllm" else None
+    options = config.image_options_json
+    arguments = [*[f"--mm-processor-kwargs={options}"] * bool(options), *config.vllm_args]
+    process = VllmProcess(config.model, arguments) if url == "vllm" else None
     engine = make(process.url if process else url)
     stack.push_async_callback(engine.close)
     if process is None:

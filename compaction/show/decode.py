@@ -1,11 +1,13 @@
 """A trace's tokens as text, cut where its spans and its tokens start."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from compaction import Span, Trace
+from compaction import Image, Span, Trace
 from compaction.chat.tokenizer import Tokenizer
+from compaction.show.report import image_title
 
 # Bytes that stay incomplete for this many pieces are invalid. Waiting on would be quadratic.
 _LONGEST_WAIT = 32
@@ -18,13 +20,25 @@ class Passage(NamedTuple):
     span: Span
     # One for each token. A character that is split across tokens goes to the last of them.
     sampled: list[str]
+    # Those in the masked text.
+    images: list[Image]
 
 
 def passages(trace: Trace, tokenizer: Tokenizer) -> Iterator[Passage]:
+    """An image's tokens are given as a note."""
     ends = [end for span in trace.spans for end in range(span.start, span.end + 1)]
-    pieces = _pieces(trace.token_ids.tolist(), ends, tokenizer)
+    ends += [end for image in trace.images for end in (image.start, image.end)]
+    pieces, waiting = (
+        _pieces(trace.token_ids.tolist(), sorted(ends), tokenizer),
+        deque(trace.images),
+    )
     for span in trace.spans:
-        yield Passage(next(pieces), span, list(islice(pieces, span.end - span.start)))
+        masked, images = next(pieces), []
+        while waiting and waiting[0].start < span.start:
+            images.append(image := waiting.popleft())
+            _, after = islice(pieces, 2)
+            masked += f"[{image_title(image)}]{after}"
+        yield Passage(masked, span, list(islice(pieces, span.end - span.start)), images)
 
 
 def _pieces(ids: list[int], ends: Sequence[int], tokenizer: Tokenizer) -> Iterator[str]:

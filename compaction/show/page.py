@@ -8,8 +8,9 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from compaction import Call, Trace
+from compaction import Call, Image, Trace
 from compaction.chat.tokenizer import Tokenizer
+from compaction.images import data_url
 from compaction.show import report as words
 from compaction.show.decode import Passage, passages
 from compaction.show.report import Report
@@ -33,6 +34,7 @@ class _Block(NamedTuple):
     masked: list[tuple[str, int]]
     trained: list[_Token]
     excluded: str
+    images: list[Image]
 
 
 def render(report: Report, tokenizer: Tokenizer) -> str:
@@ -48,6 +50,8 @@ def render(report: Report, tokenizer: Tokenizer) -> str:
     seen: set[str] = set()
     return environment.get_template("page.html.jinja").render(
         report=report,
+        data_url=data_url,
+        embedded={},
         ticks=_ticks(max(map(_largest_context, report.calls.values()), default=1)),
         call_ticks=_ticks(len(report.calls)),
         traces=((trace, _blocks(report, trace, tokenizer, seen)) for trace in report.traces),
@@ -77,7 +81,7 @@ def _blocks(report: Report, trace: Trace, tokenizer: Tokenizer, seen: set[str]) 
     """`seen` holds the lines of earlier traces, and gains this one's."""
     blocks, text = list[_Block](), list[str]()
     for passage in passages(trace, tokenizer):
-        masked, span, sampled = passage
+        masked, span, sampled, images = passage
         kept = trace.boundary and not blocks
         blocks.append(
             _Block(
@@ -85,6 +89,7 @@ def _blocks(report: Report, trace: Trace, tokenizer: Tokenizer, seen: set[str]) 
                 masked=list(_without_repeats(masked, seen)) if kept else [(masked, 0)],
                 trained=[] if span.excluded else list(_tokens(trace, passage)),
                 excluded="".join(sampled) if span.excluded else "",
+                images=images,
             )
         )
         text += [masked, *sampled]

@@ -5,8 +5,10 @@ from datetime import UTC, datetime
 
 from google.protobuf.json_format import MessageToDict
 
-from compaction import Boundary, Call, Client, RolloutInfo, Trace
+from compaction import Boundary, Call, Client, Image, RolloutInfo, Trace
 from compaction import v1 as pb
+from compaction.core.context import around_images
+from compaction.core.traces import what_changed
 from compaction.show.text import count
 
 
@@ -49,6 +51,7 @@ class Report:
             f"follows call {parent}" if parent and parent + 1 != self.numbers[call.call_id] else "",
             "cut by length" if call.reply.finish_reason == "length" else "",
             "in no trace" if span is None else "excluded" if span.excluded else "",
+            f"overrode {' '.join(call.proto.overridden)}" if call.proto.overridden else "",
             f"reward {span.reward:g}" if span and span.reward is not None else "",
         ]
         return list(filter(None, notes))
@@ -77,8 +80,18 @@ def trace_title(trace: Trace) -> str:
 
 
 def boundary_title(boundary: Boundary) -> str:
-    trigger = f" (trigger: {boundary.trigger})" if boundary.trigger else ""
-    return f"{boundary.kind} boundary{trigger}: {_sizes(boundary)}"
+    cause = f" (trigger: {boundary.trigger})" if boundary.trigger else ""
+    if boundary.kind == "rewrite":
+        cause = f" (changed {what_changed(boundary.proto)})"
+    return f"{boundary.kind} boundary{cause}: {_sizes(boundary)}"
+
+
+def image_title(image: Image) -> str:
+    return f"image {image.digest.hex()[:12]}, {count(image.end - image.start, 'token')}"
+
+
+def content(message: pb.Message) -> str:
+    return "[image]".join(around_images(message))
 
 
 def step_title(step: pb.AppliedStep) -> str:

@@ -58,7 +58,7 @@ def print_rollout(console: Console, report: Report, tokenizer: Tokenizer) -> Non
 def trace_panel(trace: Trace, tokenizer: Tokenizer, most: int = sys.maxsize) -> Panel:
     """Trained tokens are in brackets as well as green, for output without colour."""
     text = Text()
-    for masked, span, sampled in passages(trace, tokenizer):
+    for masked, span, sampled, _ in passages(trace, tokenizer):
         prompt, reply = (printable(abridged(t, most)) for t in (masked, "".join(sampled)))
         text.append(prompt, "dim")
         text.append(*((reply, "dim") if span.excluded else (f"⟦{reply}⟧", "bold green")))
@@ -105,7 +105,7 @@ def _message_lines(label: str, message: pb.Message, style: str = "") -> Iterator
     if message.reasoning:
         yield _line("reasoning", message.reasoning, style)
     if message.content or not message.tool_calls:
-        yield _line(label, message.content, style)
+        yield _line(label, words.content(message), style)
     for call in message.tool_calls:
         yield _line("tool call", f"{call.name} {call.arguments_json}", style)
 
