@@ -44,9 +44,9 @@ class Bench:
     @asynccontextmanager
     async def serving(self, store, module="compaction"):
         with serve(self.model, self.engine, self.folder / store, module=module) as self.process:
-            async with AsyncClient(self.process.address) as self.client:
-                async with aiohttp.ClientSession() as self.session:
-                    yield
+            address = self.process.address
+            async with AsyncClient(address) as self.client, aiohttp.ClientSession() as self.session:
+                yield
 
     async def played(self, turns, over=over_grpc):
         agent = await over(self.client, self.session)
