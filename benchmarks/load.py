@@ -124,8 +124,10 @@ async def _sdk_steps(bench, step):
     for one in COMPACTIONS:
         rollout = (await bench.played(workload.TURNS)).rollout
         new = workload.answer(rollout.last_reply, "Done.")
+        bench.engine.script(bench.model.encode("The parser is at fault.<|im_end|>"))
         with step(f"`{next(iter(one))}` at 128k"):
             assert (await rollout.generate(new, compact={"steps": [one]})).boundary
+        bench.engine.script(bench.reply)
         await rollout.finish(reward=1.0)
     agent, text = await bench.played(1), "".join(islice(bench.texts, 1000))[: 10**6]
     with step("a 1 MB tool result"):
