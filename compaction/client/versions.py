@@ -14,14 +14,15 @@ MinVersion = int | Callable[[], int] | None
 
 def oldest(traces: Iterable[pb.Trace]) -> int | None:
     """Of the trained tokens. None if there are none, or any has no numbered version."""
-    numbers = [
-        _number(named.version)
-        for trace in traces
-        for span in trace.spans
-        if not span.excluded
-        for named in span.weight_versions or [pb.WeightVersion()]
-    ]
+    spans = (span for trace in traces for span in trace.spans if not span.excluded)
+    numbers = [number for span in spans for number in _numbers(span)]
     return None if None in numbers else min((n for n in numbers if n is not None), default=None)
+
+
+def _numbers(span: pb.Span) -> list[int | None]:
+    if sum(named.end - named.start for named in span.weight_versions) < span.end - span.start:
+        return [None]
+    return [_number(named.version) for named in span.weight_versions]
 
 
 def _number(version: str) -> int | None:

@@ -18,6 +18,8 @@ _ROUNDING = 1e-4
 
 # The finish reason of a generation that the engine broke off, as it does for a weight update.
 ABORTED = pb.FINISH_REASON_UNSPECIFIED
+# What vLLM and SGLang call weights that nobody has named.
+UNNAMED = "default"
 
 
 class PausedError(UnavailableError):
@@ -33,6 +35,8 @@ class Sample:
     weight_versions: Sequence[pb.WeightVersion] = ()
     # Tokens by layers by top-k: from the job's `experts_from` up to the last token but one.
     routed_experts: npt.NDArray[Any] | None = None
+    # The engine has named its weights before. If it now does not, it has lost them in a restart.
+    names_weights: bool = False
 
 
 async def _unchanged() -> None:

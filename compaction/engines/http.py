@@ -15,13 +15,21 @@ from compaction.core.errors import (
 )
 from compaction.core.tokens import Prompt
 from compaction.engines import modes
-from compaction.engines.engine import ABORTED, Job, PausedError, Sample, check_sample
+from compaction.engines.dynamo import Dynamo
+from compaction.engines.engine import ABORTED, UNNAMED, Job, PausedError, Sample, check_sample
 from compaction.engines.mapping import Known, Mapping
 from compaction.engines.salt import Salt
 from compaction.engines.server import Address, Server
+from compaction.engines.sglang import Sglang
+from compaction.engines.trtllm import TrtLlm
 from compaction.engines.vllm import Vllm
 
-KINDS: dict[str, type[Mapping]] = {"vllm": Vllm}
+KINDS: dict[str, type[Mapping]] = {
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "trtllm": TrtLlm,
+    "dynamo": Dynamo,
+}
 
 # No reply says which logprob mode made it, and a restart can change the mode. A restart takes
 # longer than this, so after so long a silence the mode and the weights' version are found again.
@@ -40,11 +48,17 @@ class HttpEngine:
             raise InvalidRequestError(
                 f"{address.public} names no kind of engine. Kinds: {', '.join(KINDS)}."
             )
+        if not (reuse_prefix_cache or KINDS[address.kind].takes_salt):
+            raise InvalidRequestError(
+                f"{address.public} takes no cache salt, so new weights could reuse a prefix cache "
+                "that older ones filled. Turn its cache off, or clear it at each update, and set "
+                "reuse_prefix_cache: true."
+            )
         self._known, self._reuse = known, reuse_prefix_cache
         self._mapping = KINDS[address.kind](Server(address), known)
         self.name = address.public
         self.answered_at = time.monotonic()
-        self._salt, self._epoch = Salt(), ""
+        self._salt, self._epoch, self._names_weights = Salt(), "", False
         self._applied: modes.Applied | None = None
         self._trusted_until, self._in_flight = 0.0, 0
         self._probing = asyncio.Lock()
@@ -91,7 +105,7 @@ class HttpEngine:
             mode, salt = self._mode(sampling), self._salt
             sample = await self._sample(prompt, sampling, job)
             if self._reuse or not salt.is_stale(sample):
-                return replace(sample, logprob_mode=mode)
+                return replace(sample, logprob_mode=mode, names_weights=self._names_weights)
             await job.confirm()
 
     async def ping(self) -> None:
@@ -151,6 +165,7 @@ class HttpEngine:
             self._in_flight -= 1
         self.answered_at = time.monotonic()
         check_sample(sample, sampling, self._known.vocab_size)
+        self._names_weights |= any(span.version != UNNAMED for span in sample.weight_versions)
         if salt is self._salt:  # A late reply from older weights must not bring their salt back.
             self._salt = salt.after(sample)
         if sample.finish_reason == ABORTED:

@@ -1,5 +1,6 @@
 """What one kind of engine must say to be served by the shared HTTP engine."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from compaction import v1 as pb
-from compaction.core.errors import EngineFailedError, InvalidRequestError
+from compaction.core.errors import EngineFailedError, InvalidRequestError, UnavailableError
 from compaction.core.tokens import Prompt
 from compaction.engines.engine import Job, Sample
 from compaction.engines.modes import PROCESSED, RAW, Applied
@@ -51,6 +52,7 @@ class Mapping(ABC):
     for_processed: ClassVar[str]
     for_raw: ClassVar[str]
     takes_images = False
+    takes_salt = True
 
     def __init__(self, server: Server, known: Known) -> None:
         self.server, self.known, self.model = server, known, known.model
@@ -71,12 +73,29 @@ class Mapping(ABC):
         """With top_k=1 the sampled token is certain, so only a processed logprob is 0."""
         return RAW if await probe(pb.Sampling(top_k=1)) else PROCESSED
 
+    async def find_applied_by_heat(self, probe: Probe) -> Applied:
+        """For engines whose greedy path reports other logprobs than their usual one.
+
+        So much heat makes all tokens equally likely, which the model's own two likeliest are not.
+        """
+        logprob = await probe(pb.Sampling(temperature=10_000, top_k=2))
+        if abs(logprob + math.log(2)) < 1e-3:
+            return PROCESSED
+        heated = abs(logprob + math.log(self.known.vocab_size)) < 0.5
+        return frozenset({"temperature"}) if heated else RAW
+
     async def find_model(self) -> Card:
-        listed: _Cards = await self.server.ask("/v1/models", _Cards)
+        listed = await self.server.ask("/v1/models", _Cards)
         models = [card for card in listed.data if not card.parent]
-        named = [card for card in models if self.known.model in (card.id, card.root)]
-        if not models:
-            raise EngineFailedError(f"The engine at {self.server.name} lists no model.")
+        if not models:  # A gateway lists a model only once a worker serves it.
+            raise UnavailableError(f"The engine at {self.server.name} lists no model.")
+        chosen = self.server.url.query.get("model")
+        named = [card for card in models if (chosen or self.known.model) in (card.id, card.root)]
+        if not named and (chosen or len({card.root or card.id for card in models}) > 1):
+            raise InvalidRequestError(
+                f"The engine at {self.server.name} serves {[card.id for card in models]}. End its "
+                "URL in ?model=NAME, with the one to use."
+            )
         card = (named or models)[0]
         self.model = card.id
         return card

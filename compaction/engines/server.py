@@ -1,7 +1,7 @@
 """An engine's HTTP server: where it is, and what its statuses mean."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
@@ -9,6 +9,8 @@ from yarl import URL
 
 from compaction.core.errors import EngineFailedError, InvalidRequestError, UnavailableError
 from compaction.engines.engine import PausedError
+
+T = TypeVar("T")
 
 # uvicorn closes idle connections after 5 s; reusing one just then fails the request.
 _KEEPALIVE_SECONDS = 3
@@ -69,7 +71,7 @@ class Server:
     async def close(self) -> None:
         await self._session.close()
 
-    async def ask(self, route: str, shape: Any, question: object = None) -> Any:
+    async def ask(self, route: str, shape: type[T], question: object = None) -> T:
         """A small request that is answered at once, even by a paused engine."""
         body = None if question is None else msgspec.json.encode(question)
         reply = await self.request(route, body, timeout=_CONTROL_TIMEOUT)

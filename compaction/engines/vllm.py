@@ -8,10 +8,10 @@ from compaction.core.errors import EngineFailedError
 from compaction.core.sampling import NEUTRAL
 from compaction.core.tokens import Prompt
 from compaction.engines import vllm_images
-from compaction.engines.choices import read_reply
 from compaction.engines.engine import Job, Sample
 from compaction.engines.mapping import Mapping, Probe
 from compaction.engines.modes import Applied
+from compaction.engines.replies import read_choice
 from compaction.engines.server import RefusedError
 
 GENERATE = "/inference/v1/generate"
@@ -59,7 +59,7 @@ class Vllm(Mapping):
         if job.images:
             body = await asyncio.to_thread(vllm_images.request, fields, prompt, job.images)
             return vllm_images.read(await self.server.request(self.route, body), prompt)
-        return read_reply(await self.post(fields, key, prompt), prompt)
+        return read_choice(await self.post(fields, key, prompt), prompt)
 
 
 def sampling_params(sampling: pb.Sampling, job: Job) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import msgspec
 
 from compaction.core.errors import EngineFailedError
 from compaction.core.tokens import Prompt
-from compaction.engines.choices import read_reply
 from compaction.engines.engine import Picture, Sample, unexpanded
+from compaction.engines.replies import read_choice
 from compaction.images import data_url
 
 
@@ -29,7 +29,7 @@ def request(fields: dict[str, Any], prompt: Prompt, pictures: Sequence[Picture])
 
 def read(body: bytes, prompt: Prompt) -> Sample:
     try:
-        sample = read_reply(body, prompt)
+        sample = read_choice(body, prompt)
         if (
             sample.token_ids
             and msgspec.json.decode(body, type=_Echo).prompt_token_ids != prompt.ids()

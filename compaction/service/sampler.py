@@ -11,12 +11,10 @@ from compaction import v1 as pb
 from compaction.core.errors import UnavailableError
 from compaction.core.tokens import Prompt
 from compaction.engines import experts
-from compaction.engines.engine import ABORTED, Engine, Job, PausedError, Sample
+from compaction.engines.engine import ABORTED, UNNAMED, Engine, Job, PausedError, Sample
 from compaction.service.engine_state import EngineState, OutdatedError
 
 _PAUSE_SECONDS = 0.5
-# What vLLM calls weights that nobody has named.
-_UNNAMED = "default"
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -38,8 +36,9 @@ class Sampled:
         self.token_ids += piece.token_ids[:count]
         self.logprobs += piece.logprobs[:count]
         self.finish_reason, self.logprob_mode = piece.finish_reason, piece.logprob_mode
+        unnamed = ("",) if piece.names_weights else ("", UNNAMED)
         for span in piece.weight_versions or [pb.WeightVersion(end=count)]:
-            version = declared if declared and span.version in ("", _UNNAMED) else span.version
+            version = declared if declared and span.version in unnamed else span.version
             if version and span.start < count:
                 self._name(version, offset + span.start, offset + min(span.end, count))
 

@@ -50,12 +50,14 @@ class ScriptedEngine:
     `experts` is (layers, top_k). While `paused` is "hang" or "refuse", no generation starts.
     """
 
+    kind = ""
+
     def __init__(
         self, model, *, window=32768, shape="token_id", processed=True, port=0, key=None, experts=()
     ):
         self.model, self.window, self.shape, self.processed = model, window, shape, processed
         self.experts, self.version, self.paused, self.loras = experts, "default", None, set()
-        self.script, self.log, self.key = deque(), [], key
+        self.script, self.log, self.key, self.waiting = deque(), [], key, 0
         self.otherwise = lambda prompt: Say()
         self._random = random.Random(0)
         self._loop = asyncio.new_event_loop()
@@ -63,7 +65,7 @@ class ScriptedEngine:
         self._loop.run_until_complete(self._runner.setup())
         self._loop.run_until_complete(web.TCPSite(self._runner, "127.0.0.1", port).start())
         self.port = self._runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{self.kind}http://127.0.0.1:{self.port}"
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
@@ -96,11 +98,26 @@ class ScriptedEngine:
             return await handler(request)
 
         app = web.Application(client_max_size=2**30, middlewares=[authorize])
-        app.router.add_get("/v1/models", self._models)
-        app.router.add_post("/tokenize", self._tokenize)
-        app.router.add_post(GENERATE, self._generate)
-        app.router.add_post(COMPLETIONS, self._generate)
+        app.add_routes(self._routes())
         return app
+
+    def _routes(self):
+        return [
+            web.get("/v1/models", self._models),
+            web.post("/tokenize", self._tokenize),
+            web.post(GENERATE, self._generate),
+            web.post(COMPLETIONS, self._generate),
+        ]
+
+    # Another kind of engine translates what comes in and what goes out.
+    def _as_vllm(self, body):
+        return body
+
+    def _answer(self, reply, settings):
+        return web.json_response(reply)
+
+    def _probed(self, settings):
+        return 0.0 if self.processed else -1.7
 
     async def _models(self, _):
         card = {"id": "scripted", "root": "scripted", "parent": None, "max_model_len": self.window}
@@ -110,7 +127,7 @@ class ScriptedEngine:
         return web.json_response({"tokens": self.model.encode((await request.json())["prompt"])})
 
     async def _generate(self, request):
-        body = await request.json()
+        body = self._as_vllm(await request.json())
         if request.path == GENERATE and self.shape == "completions":
             return _error(403, "Scale-out endpoints are disabled.")
         prompt, settings = (
@@ -123,11 +140,15 @@ class ScriptedEngine:
             return _error(404, f"The model `{body['model']}` does not exist.")
         if self.paused == "refuse":
             return _error(503, "Generation is paused.")
-        while self.paused:
-            await asyncio.sleep(0.005)
-        if settings["top_k"] == 1 and settings["max_tokens"] == 1:  # The logprob-mode probe.
-            probed = Logged(prompt, settings, [5], [0.0 if self.processed else -1.7])
-            return web.json_response(self._reply(probed))
+        self.waiting += 1
+        try:
+            while self.paused:
+                await asyncio.sleep(0.005)
+        finally:
+            self.waiting -= 1
+        if settings["top_k"] in (1, 2) and settings["max_tokens"] == 1:  # The logprob-mode probe.
+            probed = Logged(prompt, settings, [5], [self._probed(settings)])
+            return self._answer(self._reply(probed), settings)
         say = self.script.popleft() if self.script else self.otherwise(prompt)
         return await self._sample(say, prompt, settings, body)
 
@@ -152,7 +173,9 @@ class ScriptedEngine:
             reply["choices"][0]["finish_reason"] = "abort"
         if say.spoil:
             reply = say.spoil(reply) or reply
-        return web.Response(body=reply) if isinstance(reply, bytes) else web.json_response(reply)
+        if isinstance(reply, bytes):
+            return web.Response(body=reply)
+        return self._answer(reply, settings)
 
     def _reply(self, logged):
         ids, settings = logged.ids, logged.settings

@@ -1,6 +1,6 @@
-"""Reads a reply with `choices`, as vLLM and the servers that follow OpenAI send it."""
+"""What every engine's reply must hold, and the reader of those that follow OpenAI's `choices`."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -10,10 +10,13 @@ from compaction.core.tokens import Prompt
 from compaction.engines.engine import ABORTED, Sample
 from compaction.engines.experts import from_npy
 
+T = TypeVar("T")
+
 _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
     "abort": ABORTED,
+    "cancelled": ABORTED,
 }
 _Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -30,7 +33,7 @@ class _Logprobs(msgspec.Struct):
     token_logprobs: list[float] | None = None
 
 
-class _WeightVersion(msgspec.Struct):
+class WeightVersion(msgspec.Struct):
     version: str
     start: _Index
     end: _Index
@@ -40,7 +43,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
-    weight_versions: list[_WeightVersion] | None = None
+    weight_versions: list[WeightVersion] | None = None
     routed_experts: bytes | None = None
     prompt_token_ids: msgspec.Raw = msgspec.Raw(b"null")
 
@@ -59,42 +62,53 @@ class _Reply(msgspec.Struct):
 _DECODER = msgspec.json.Decoder(_Reply)
 
 
-def read_reply(body: bytes, prompt: Prompt) -> Sample:
-    try:
-        reply = _DECODER.decode(body)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise EngineFailedError(f"The engine's reply is not valid: {error}.") from None
+def read_choice(body: bytes, prompt: Prompt) -> Sample:
+    reply = decode(_DECODER, body)
     (choice,) = reply.choices
-    if choice.finish_reason == "abort" and not choice.token_ids:
+    reason = finish_reason(choice.finish_reason)
+    if reason == ABORTED and not choice.token_ids:
         return Sample([], [], ABORTED)
-    if choice.finish_reason not in _FINISH_REASONS:
-        raise EngineFailedError(f"The engine finished with {choice.finish_reason!r}.")
     if choice.token_ids is None or choice.logprobs is None:
         raise EngineFailedError(
             "The engine returned no token ids or no logprobs, and neither is rebuilt from text."
         )
-    _check_counts(reply.usage, prompt, choice.token_ids)
+    if usage := reply.usage:
+        check_counts(usage.prompt_tokens, usage.completion_tokens, prompt, choice.token_ids)
     _check_echo(choice.prompt_token_ids, prompt)
     return Sample(
         token_ids=choice.token_ids,
         logprobs=_logprobs(choice.logprobs, choice.token_ids),
-        finish_reason=_FINISH_REASONS[choice.finish_reason],
-        weight_versions=[
-            pb.WeightVersion(version=span.version, start=span.start, end=span.end)
-            for span in choice.weight_versions or ()
-        ],
+        finish_reason=reason,
+        weight_versions=spans(choice.weight_versions),
         routed_experts=from_npy(choice.routed_experts) if choice.routed_experts else None,
     )
 
 
-def _check_counts(usage: _Usage | None, prompt: Prompt, ids: list[int]) -> None:
-    if usage and usage.prompt_tokens != prompt.length:
+def decode(decoder: "msgspec.json.Decoder[T]", body: bytes) -> T:
+    try:
+        return decoder.decode(body)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise EngineFailedError(f"The engine's reply is not valid: {error}.") from None
+
+
+def finish_reason(name: str) -> pb.FinishReason:
+    if name not in _FINISH_REASONS:
+        raise EngineFailedError(f"The engine finished with {name!r}.")
+    return _FINISH_REASONS[name]
+
+
+def spans(versions: list[WeightVersion] | None) -> list[pb.WeightVersion]:
+    return [pb.WeightVersion(version=v.version, start=v.start, end=v.end) for v in versions or ()]
+
+
+def check_counts(read: int | None, sampled: int | None, prompt: Prompt, ids: list[int]) -> None:
+    if read not in (None, prompt.length):
         raise EngineFailedError(
-            f"The engine counted {usage.prompt_tokens} prompt tokens, but was sent {prompt.length}."
+            f"The engine counted {read} prompt tokens, but was sent {prompt.length}."
         )
-    if usage and usage.completion_tokens not in (None, len(ids)):
+    if sampled not in (None, len(ids)):
         raise EngineFailedError(
-            f"The engine counted {usage.completion_tokens} sampled tokens, but returned {len(ids)}."
+            f"The engine counted {sampled} sampled tokens, but returned {len(ids)}."
         )
 
 
