@@ -39,7 +39,7 @@ class Replicas:
         self, library: Any, address: Addresses, token: str | None, tls: Tls, retry_seconds: float
     ) -> None:
         given = address.split(",") if isinstance(address, str) else address
-        self._addresses = sorted(one.strip() for one in given)
+        self._addresses = sorted({one.strip() for one in given})
         if not (self._addresses and all(self._addresses)):
             raise InvalidRequestError("The service's address is empty.")
         token = checked_token(os.environ.get(TOKEN_VARIABLE, "") if token is None else token)
@@ -65,9 +65,13 @@ class Replicas:
         return response
 
     def _index(self, request: Any, retry: Retry) -> int:
-        """A rollout goes to the replica that has its context in memory, unless that fails."""
-        home = zlib.crc32(getattr(request, "rollout_id", "").encode())
-        return (home + retry.failures) % len(self._stubs)
+        """A rollout goes to the replica that has its context in memory. If that fails it tries
+        the others in an order of its own, so that they share the load."""
+        count = len(self._stubs)
+        order, home = divmod(zlib.crc32(getattr(request, "rollout_id", "").encode()), count)
+        if tried := retry.failures % count:
+            return (home + 1 + (order + tried) % (count - 1)) % count
+        return home
 
     def _channel(self, library: Any, address: str) -> Any:
         if self._credentials:

@@ -117,10 +117,8 @@ class Line:
         try:
             yield (request := self._request(messages, options))
         except BaseException as error:
-            unknown = isinstance(error, _UNKNOWN_OUTCOME) or not isinstance(
-                error, errors.CompactionError
-            )
-            if request is not None and unknown:
+            refused = isinstance(error, errors.CompactionError) and not error.retried
+            if request is not None and (not refused or isinstance(error, _UNKNOWN_OUTCOME)):
                 self._unanswered = request
             raise
         finally:

@@ -55,7 +55,7 @@ class Retry:
 
     def reset(self) -> None:
         self._failing_since: float | None = None
-        self._pause = 0.05
+        self._pause, self._in_a_row = 0.05, 0
         self._attempt_began = time.monotonic()
 
     def timeout(self) -> float | None:
@@ -64,14 +64,19 @@ class Retry:
     def pause_after(self, failure: grpc.RpcError) -> float:
         """How long to wait before the next attempt. Raises if there is to be none."""
         error, now = typed_error(failure), time.monotonic()
-        self.failures += 1
-        if isinstance(error, errors.UnavailableError) and self.failures % self._replicas:
-            return 0  # There is another replica to try first.
-        if not isinstance(error, errors.UnavailableError) or not self._retry_seconds:
+        error.retried, self.failures = bool(self.failures), self.failures + 1
+        if not isinstance(error, errors.UnavailableError):
             raise error from None
         # An attempt that lived for long reached a working service, so this is a new outage.
-        worked = now - self._attempt_began > _WORKED_SECONDS or _was_open(failure)
-        if self._failing_since is None or worked:
+        lived, self._attempt_began = now - self._attempt_began, now
+        if lived > (_LONGEST_PAUSE if _was_open(failure) else _WORKED_SECONDS):
+            self.reset()
+        self._in_a_row += 1
+        if self._in_a_row % self._replicas:
+            return 0  # There is another replica to try first.
+        if not self._retry_seconds:
+            raise error from None
+        if self._failing_since is None:
             self._failing_since = now
             logger.warning("Trying again for up to %g s: %s", self._retry_seconds, error)
         if now - self._failing_since >= self._retry_seconds:

@@ -12,6 +12,8 @@ class CompactionError(Exception):
 
     reason: ClassVar[str] = "INTERNAL"
     code: ClassVar[str] = "INTERNAL"
+    # Set by the SDK: an earlier attempt at the request broke off, and may yet take effect.
+    retried = False
 
 
 class InvalidRequestError(CompactionError):

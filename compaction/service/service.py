@@ -117,6 +117,7 @@ class Service:
     async def delete_rollouts(self, request: pb.DeleteRolloutsRequest) -> pb.DeleteRolloutsResponse:
         if not request.ListFields():
             raise InvalidRequestError("Say what to delete: a run, rollout_ids or finished_before.")
+        self.limits.check_id(request.run, "run")
         for rollout_id in request.rollout_ids:
             self.limits.check_id(rollout_id, "rollout_ids")
         batches = await self._db.read(log.deletable, request)

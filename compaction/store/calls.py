@@ -1,5 +1,6 @@
 """Queries on the tree of calls."""
 
+import secrets
 import time
 from bisect import bisect
 from collections.abc import Sequence
@@ -13,12 +14,12 @@ from compaction.core.errors import NotFoundError
 from compaction.core.limits import Limits
 from compaction.core.tokens import WIDTH
 from compaction.store import rollouts
-from compaction.store.database import LOCK, Connection
+from compaction.store.database import LOCK, Connection, essential
 from compaction.store.rollouts import COLUMNS, PAGE_BYTES, Row
 
 
 class RacedError(Exception):
-    """Another replica committed a call with the same id first."""
+    """Another replica committed a call with the same id first, or the parent is not the same."""
 
 
 class Place(NamedTuple):
@@ -27,6 +28,7 @@ class Place(NamedTuple):
     rollout: Row
     # The number of its parent, or None if there is no such call.
     parent: int | None
+    parent_nonce: int | None
     # The number and request hash of the call that has its id, if one was committed.
     number: int | None
     request_hash: bytes | None
@@ -34,7 +36,8 @@ class Place(NamedTuple):
 
 def locate(db: Connection, rollout_id: str, call_id: str, parent_call_id: str) -> Place:
     found = db.execute(
-        f"SELECT {COLUMNS}, parent.number, own.number, own.request_hash FROM rollouts"
+        f"SELECT {COLUMNS}, parent.number, parent.nonce, own.number, own.request_hash"
+        " FROM rollouts"
         " LEFT JOIN calls parent ON parent.rollout = key AND parent.call_id = ?"
         " LEFT JOIN calls own ON own.rollout = key AND own.call_id = ?"
         " WHERE rollout_id = ?",
@@ -42,7 +45,7 @@ def locate(db: Connection, rollout_id: str, call_id: str, parent_call_id: str) -
     ).fetchone()
     if found is None:
         raise rollouts.missing(rollout_id)
-    return Place(Row(*found[:-3]), *found[-3:])
+    return Place(Row(*found[:-4]), *found[-4:])
 
 
 def require_room(row: Row, limits: Limits, count: int = 1) -> None:
@@ -65,9 +68,11 @@ def commit(
         if now[1:] != place[1:]:
             raise RacedError
     require_room(row, limits, len(records))
+    nonce = secrets.randbits(63)
     numbers = {request.parent_call_id: place.parent or 0}
     for number, record in enumerate(records, row.calls + 1):
-        _insert(db, row, number, numbers[record.call.parent_call_id], record, request_hash)
+        parent = numbers[record.call.parent_call_id]
+        _insert(db, row, number, parent, record, (nonce, request_hash))
         numbers[record.call.call_id] = number
     _move_head(db, row, request)
     db.execute(
@@ -77,7 +82,12 @@ def commit(
 
 
 def _insert(
-    db: Connection, row: Row, number: int, parent: int, record: pb.CallRecord, request_hash: bytes
+    db: Connection,
+    row: Row,
+    number: int,
+    parent: int,
+    record: pb.CallRecord,
+    stamp: tuple[int, bytes],
 ) -> None:
     """Only here is it known whether a call is a branch, so this sets that boundary on `record`."""
     call, whole = record.call, holds_whole_prompt(record.call)
@@ -89,8 +99,8 @@ def _insert(
     continues = extends and not call.HasField("boundary")
     shape = (row.key, number, call.call_id, parent, *map(int, (whole, continues, call.excluded)))
     db.execute(
-        "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*shape, call.usage.sampled_tokens, request_hash, record.SerializeToString()),
+        "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (*shape, call.usage.sampled_tokens, *stamp, record.SerializeToString()),
     )
 
 
@@ -106,6 +116,7 @@ def _move_head(db: Connection, row: Row, request: pb.CompactAndGenerateRequest) 
     db.execute(f"INSERT INTO heads SELECT :key, :own WHERE {wanted}", ids)
 
 
+@essential
 def set_delivered(db: Connection, row: Row, call_id: str, delivered: bool) -> None:
     """Says whether a reply reached its agent. The call need not have committed yet."""
     row = rollouts.refresh(db, row, LOCK)
@@ -137,7 +148,7 @@ def _is_continued(db: Connection, row: Row, parent: int) -> bool:
 
 def number_of(db: Connection, row: Row, call_id: str) -> int:
     query = "SELECT number FROM calls WHERE rollout = ? AND call_id = ?"
-    if (found := db.execute(query, (row.key, call_id)).fetchone()) is None:
+    if "\0" in call_id or (found := db.execute(query, (row.key, call_id)).fetchone()) is None:
         raise missing(row, call_id)
     return int(found[0])
 

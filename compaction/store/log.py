@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 
 from compaction import v1 as pb
 from compaction.core.errors import InvalidRequestError, NotFoundError, RolloutFinishedError
@@ -27,7 +28,7 @@ def finish(
     if row.finished_at is not None:
         _require_same(db, row, digest)
         return row, []
-    given = outcome.HasField("received")
+    outcome, given = copy(outcome), outcome.HasField("received")
     heads = calls.heads(db, row)
     outcome.received.call_ids.extend(h for h in heads if not given or h.endswith(HTTP_SUFFIX))
     named = {*outcome.call_rewards, *outcome.excluded_call_ids, *outcome.received.call_ids}

@@ -18,8 +18,6 @@ from compaction.store.schema import migrate_postgres
 _WRITERS, _READERS = 12, 4
 _WRITE = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-# After a failure to connect, queued queries fail at once rather than each wait for its own.
-_AWAY_SECONDS = 0.2
 # Beginnings of the error codes that a later try may not get: connection, deadlock, too many
 # connections, lock timeout, shutdown, a read-only former primary, and an idle transaction.
 _PASSING = ("08", "40", "53300", "55P03", "57", "25006", "25P03")
@@ -31,7 +29,7 @@ class Postgres:
     def __init__(self, url: str) -> None:
         self._options = parse_url(url)
         self._sessions: dict[int, Session] = {}
-        self._lost_at, self._away = 0.0, (0.0, "")
+        self._lost_at, self._away, self._asking = 0.0, "", threading.Lock()
         self._closing = False
         try:
             session = Session(self._options)
@@ -89,15 +87,22 @@ class Postgres:
             if session.opened_at > self._lost_at and not session.closed:
                 return session
             session.close()
-        until, cause = self._away
-        if time.monotonic() >= until:
-            try:
-                session = self._sessions[thread] = Session(self._options)
-                return session
-            except psycopg.Error as error:
-                cause = _cause(error)
-                self._away = (time.monotonic() + _AWAY_SECONDS, cause)
-        raise UnavailableError(f"The store is away: {cause}")
+        session = self._sessions[thread] = self._connect()
+        return session
+
+    def _connect(self) -> Session:
+        """While the server is away one thread waits for it, and other queries fail at once."""
+        if (away := self._away) and not self._asking.acquire(blocking=False):
+            raise UnavailableError(away)
+        try:
+            session, self._away = Session(self._options), ""
+            return session
+        except psycopg.Error as error:
+            self._away = cause = f"The store is away: {_cause(error)}"
+            raise UnavailableError(cause) from None
+        finally:
+            if away:
+                self._asking.release()
 
 
 def _typed(error: psycopg.Error) -> CompactionError:

@@ -86,6 +86,8 @@ def started(
 
 
 def find(db: Connection, rollout_id: str, lock: str = "") -> Row:
+    if "\0" in rollout_id:  # No id holds one, and PostgreSQL cannot be asked for it.
+        raise missing(rollout_id)
     found = db.execute(f"SELECT {COLUMNS} FROM rollouts WHERE rollout_id = ? {lock}", (rollout_id,))
     if (values := found.fetchone()) is None:
         raise missing(rollout_id)

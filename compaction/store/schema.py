@@ -25,8 +25,7 @@ _ON_POSTGRES = {
 
 MIGRATIONS = [
     """
-    -- Every call updates its rollout's row, so the large values live elsewhere. A key is never
-    -- used twice, which lets caches hold on to it.
+    -- Every call updates its rollout's row, so the large values live elsewhere.
     CREATE TABLE rollouts (
         key INTEGER PRIMARY KEY AUTOINCREMENT,
         rollout_id TEXT NOT NULL UNIQUE,
@@ -69,6 +68,7 @@ MIGRATIONS = [
 
     -- number counts a rollout's calls from 1 in commit order; parent is 0 on a first call.
     -- whole: the record holds its whole prompt. continues: it is in its parent's trace.
+    -- nonce is random: a database that lost its latest commits gives keys and numbers out again.
     CREATE TABLE calls (
         rollout INTEGER NOT NULL REFERENCES rollouts ON DELETE CASCADE,
         number INTEGER NOT NULL,
@@ -78,6 +78,7 @@ MIGRATIONS = [
         continues INTEGER NOT NULL,
         excluded INTEGER NOT NULL,
         sampled_tokens INTEGER NOT NULL,
+        nonce INTEGER NOT NULL,
         request_hash BLOB NOT NULL,
         record BLOB NOT NULL,
         UNIQUE (rollout, number),

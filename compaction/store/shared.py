@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection
 
 from compaction import v1 as pb
-from compaction.store.database import Connection
+from compaction.store.database import Connection, essential
 
 
 def secret(db: Connection) -> bytes:
@@ -15,6 +15,7 @@ def engines(db: Connection) -> pb.EngineState:
     return pb.EngineState.FromString(db.execute("SELECT engines FROM service").fetchone()[0])
 
 
+@essential
 def update_engines(
     db: Connection, request: pb.UpdateEnginesRequest, restored: Collection[str] = ()
 ) -> None:

@@ -1,28 +1,37 @@
 """SQLite, with durable writes that share their commits."""
 
 import asyncio
+import logging
 import queue
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 
 from compaction.core.errors import StoreFailedError, UnavailableError
-from compaction.store.database import Connection, P, Query, T
+from compaction.store.database import DISK_FULL, Connection, P, Query, T
+from compaction.store.reserve import Reserve
 from compaction.store.schema import migrate_sqlite
+
+logger = logging.getLogger(__name__)
 
 _READERS = 4
 _MOST_IN_A_COMMIT = 256
+# Some builds overwrite what is deleted, which would take as much room in the log as it frees.
+_PRAGMAS = ("synchronous = FULL", "foreign_keys = ON", "temp_store = MEMORY", "secure_delete = 0")
+# A quota or a limit on file size shows as a failed write.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 
 class _Write(NamedTuple):
     run: Callable[[Connection], Any]
     done: asyncio.Future[Any]
+    essential: bool
 
 
 class Sqlite:
@@ -49,7 +58,8 @@ class Sqlite:
         if self._closing:
             raise UnavailableError("The service is shutting down.")
         done: asyncio.Future[T] = self._loop.create_future()
-        self._writes.put(_Write(lambda connection: query(connection, *args, **kwargs), done))
+        essential = hasattr(query, "essential")
+        self._writes.put(_Write(lambda db: query(db, *args, **kwargs), done, essential))
         return await done
 
     async def read(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -70,14 +80,17 @@ class Sqlite:
         self._writes.put(None)
         await asyncio.to_thread(self._thread.join)
         await asyncio.to_thread(self._readers.shutdown)
+        self._reserve.release()
         self._release()
 
     def _open(self) -> sqlite3.Connection:
         try:
             self._lock.acquire()
+            self._reserve = Reserve(self._path)
             connection = self._connect()
             migrate_sqlite(connection)
             connection.execute("PRAGMA journal_mode = WAL")
+            self._reserve.is_there(connection)
         except filelock.Timeout:
             raise StoreFailedError(f"Another process is serving {self._path}.") from None
         except (OSError, sqlite3.Error) as error:
@@ -87,7 +100,7 @@ class Sqlite:
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
         self._connections.append(connection)
-        for pragma in ("synchronous = FULL", "foreign_keys = ON", "temp_store = MEMORY"):
+        for pragma in _PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
         return connection
 
@@ -113,13 +126,23 @@ class Sqlite:
             if batch[-1] is None:
                 return
 
-    def _commit(self, writes: list[_Write]) -> list[Any]:
+    def _commit(self, writes: list[_Write], again: bool = False) -> list[Any]:
         try:
-            with _failures(), self._writer:
+            allowed = not again and self._reserve.is_there(self._writer)
+            with self._writer:
                 self._writer.execute("BEGIN IMMEDIATE")
-                return [self._attempt(write) for write in writes]
-        except StoreFailedError as error:
-            return [StoreFailedError(*error.args) for _ in writes]
+                return [
+                    self._attempt(one) if allowed or one.essential else StoreFailedError(DISK_FULL)
+                    for one in writes
+                ]
+        except sqlite3.Error as error:
+            if again or getattr(error, "sqlite_errorcode", None) not in _NO_ROOM:
+                return [_typed(error) for _ in writes]
+            logger.error("Could not write to %s: %s", self._path, error)
+        with suppress(OSError, sqlite3.Error):
+            self._reserve.release()
+            self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return self._commit(writes, again=True)
 
     def _attempt(self, write: _Write) -> Any:
         self._writer.execute("SAVEPOINT write")
@@ -149,4 +172,8 @@ def _failures() -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        raise StoreFailedError(f"The store failed: {error}.") from error
+        raise _typed(error) from error
+
+
+def _typed(error: sqlite3.Error) -> StoreFailedError:
+    return StoreFailedError(f"The store failed: {error}.")

@@ -9,7 +9,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import psutil
 import psycopg
 
 from tests.support.environments import programs
@@ -70,13 +69,16 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
+    def dump(self, url):
+        command = [self.bin / "pg_dump", "--format=custom", "--schema=compaction", url]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+
+    def restore(self, url, dump):
+        command = [self.bin / "pg_restore", "--clean", "--single-transaction", "--dbname", url]
+        subprocess.run(command, check=True, input=dump)
+
     def log(self):
         return (self.folder / "log").read_text()
-
-    def cpu_seconds(self):
-        """Of the server and all of its processes, living or not."""
-        server = psutil.Process(self.process.pid)
-        return sum(sum(one.cpu_times()[:4]) for one in [server, *server.children()])
 
     def _answers(self):
         assert self.process.poll() is None, self.log()
