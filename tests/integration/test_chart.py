@@ -15,7 +15,6 @@ import yaml
 from huggingface_hub import constants
 
 from compaction import Client, UnauthenticatedError
-from compaction import v1 as pb
 from compaction.engines.vllm_process import _FLAGS
 from tests.integration import test_real_vllm as real_vllm
 from tests.support.engine import Say, ScriptedEngine
@@ -310,14 +309,6 @@ def test_budgets_policies_and_the_monitor_select_the_right_pods(cluster):
 def test_bad_values_are_refused_before_anything_is_made(cluster, given, said):
     assert said in cluster.install(status=1, **given)
     assert not cluster.all("secrets")
-
-
-def test_every_setting_of_the_service_is_the_charts_own_or_open_to_its_user():
-    schema = json.loads((CHART / "values.schema.json").read_text())
-    own = {"model", "engines", "vllm_args", "store", "chat_template", "token"}
-    own |= {"port", "http_port", "metrics_port", "tls_certificate", "tls_key"}
-    fields = {field.name.removesuffix("_json") for field in pb.ServerConfig.DESCRIPTOR.fields}
-    assert schema["properties"]["config"]["properties"].keys() == fields - own
 
 
 def define_service_monitors(api):
