@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from compaction import v1 as pb
-from compaction.core.context import around_images
+from compaction.core.content import around_images
 from compaction.core.errors import InvalidRequestError
 
 KEYS = (

@@ -10,7 +10,7 @@ from compaction import v1 as pb
 from compaction.chat.dialect import Dialect
 from compaction.chat.markers import Markers
 from compaction.chat.template import IMAGE, Turn
-from compaction.core.context import around_images
+from compaction.core.content import around_images
 from compaction.core.steps import RESULT_TAGS
 
 # Sentinels show where a template put something. They never reach a prompt.

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
 from compaction import v1 as pb
@@ -88,12 +87,6 @@ def holds_whole_prompt(call: pb.Call) -> bool:
 
 def entries_of(messages: Sequence[pb.Message], *, task: bool = False) -> History:
     return tuple(pb.Entry(message=message, task=task) for message in messages)
-
-
-def around_images(message: pb.Message) -> list[str]:
-    """The content, cut where its images stand."""
-    cuts = [0, *(image.offset for image in message.images), None]
-    return [message.content[start:end] for start, end in pairwise(cuts)]
 
 
 def tools_of(holder: pb.History | pb.Call | pb.CompactAndGenerateRequest) -> str | None:

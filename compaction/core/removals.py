@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from compaction import v1 as pb
-from compaction.core.context import History, around_images
+from compaction.core.content import around_images
+from compaction.core.context import History
 
 _LISTED, _PREVIEW = 200, 120
 

@@ -8,7 +8,8 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from compaction import v1 as pb
-from compaction.core.context import History, around_images
+from compaction.core.content import around_images
+from compaction.core.context import History
 
 SYSTEM_ROLES = ("system", "developer")
 RESULT_TAGS = ("<tool_response>", "</tool_response>")

@@ -7,7 +7,7 @@ from google.protobuf.json_format import MessageToDict
 
 from compaction import Boundary, Call, Client, Image, RolloutInfo, Trace
 from compaction import v1 as pb
-from compaction.core.context import around_images
+from compaction.core.content import around_images
 from compaction.core.traces import what_changed
 from compaction.show.text import count
 
