@@ -14,6 +14,8 @@ from compaction.client.views import Field
 from compaction.export import rows
 from compaction.export.files import write
 from tests.support.commands import command
+from tests.support.engine import routing
+from tests.support.images import WHOLE, png, seeing, showing
 from tests.support.stack import user
 
 STRATEGY = {"trigger": {"every_calls": 2}, "steps": [{"drop_turns": {"keep": 1}}]}
@@ -86,25 +88,36 @@ def test_every_attribute_of_a_trace_has_a_column():
         found = {name: getattr(view, name) for name in dir(view) if not name.startswith("_")}
         return {k for k, v in found.items() if isinstance(v, Field | property | cached_property)}
 
-    assert attributes(Trace) - set(rows.SCHEMA.names) == {"metadata", "oldest_version"}
+    assert attributes(Trace) - set(rows.SCHEMA.names) == {
+        "metadata",
+        "image_options",
+        "oldest_version",
+    }
     assert attributes(Span) == set(rows.SCHEMA.field("spans").type.value_type.names)
     assert attributes(Boundary) <= set(rows.SCHEMA.field("boundary").type.names)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
-def test_routed_experts_and_image_bytes_come_back(start, load, tmp_path, name):
-    client = start(engine={"experts": (3, 2)}).client
-    play(client, "r", sampling={"routed_experts": True})
-    traces = client.get_traces("r")
-    traces[0].proto.trace.images.add(data=b"\x89PNG\0\xff", start=1, end=3)
-    write(traces, tmp_path / name)
+def test_images_and_routed_experts_come_back(load, tmp_path, capsys, name):
+    files = [png(0), png(1, (40, 90)), png(2, kind="JPEG")]
+    with seeing(tmp_path / "a.db", experts=(3, 2)) as stack:
+        strategy = {"trigger": {"images": 2}, "steps": [{"drop_images": {"keep": 1}}]}
+        rollout = stack.client.start_rollout(strategy=strategy, sampling={"routed_experts": True})
+        for data in files:
+            rollout.generate([showing("Look.", data)])
+        rollout.finish(1.0)
+        command(capsys, "export", stack.address)(tmp_path / name)
+        traces = list(stack.client.list_traces())
+
+    unpack = base64.b64decode if "json" in name else bytes
     loaded = load(tmp_path / name)
+    assert [[unpack(i["data"]) for i in row["images"]] for row in loaded] == [files[:2], files[::2]]
     for row, trace in zip(loaded, traces, strict=True):
-        assert row["routed_experts_shape"] == [len(trace.token_ids) - 1, 3, 2]
+        places = [(image["start"], image["end"]) for image in row["images"]]
+        assert places == [(image.start, image.end) for image in trace.images]
+        assert json.loads(row["image_options_json"]) == WHOLE
         experts = np.reshape(row["routed_experts"], row["routed_experts_shape"])
-        assert np.array_equal(experts, trace.routed_experts)
-    data = base64.b64encode(b"\x89PNG\0\xff").decode() if "json" in name else b"\x89PNG\0\xff"
-    assert list(loaded["images"]) == [[{"data": data, "start": 1, "end": 3}], []]
+        assert np.array_equal(experts, routing(row["token_ids"][:-1], 3, 2))
 
 
 def test_a_run_ids_a_limit_and_a_cursor_choose_whole_rollouts(qwen, export, tmp_path):

@@ -10,6 +10,7 @@ from compaction.cli.main import main
 from compaction.verify.invariants import faults
 from tests.support.commands import command, edit_call, execute
 from tests.support.engine import ScriptedEngine
+from tests.support.images import png, seeing, showing
 from tests.support.stack import free_port, running, user
 
 STRATEGY = {"trigger": {"every_calls": 2}, "steps": [{"drop_turns": {"keep": 1}}]}
@@ -186,6 +187,32 @@ def test_an_engine_scores_each_trace_once_with_the_rollouts_adapter(service, ver
     assert "bfloat16" not in printed
     for row in ("0.0e+00  7", "5.0e-01  8", "2.5e-01  (none)", "  branch", "  rewrite"):
         assert f"{row}\n" in printed
+
+
+def test_images_are_held_to_their_calls_and_an_engine_says_that_it_left_them_out(tmp_path, capsys):
+    with seeing(tmp_path / "a.db") as stack, ScoringEngine(stack.model) as engine:
+        verify = command(capsys, "verify", stack.address)
+        rollout = stack.client.start_rollout("r")
+        first = rollout.generate([user("Ready?")], call_id="a")
+        rollout.generate([showing(png(0))], call_id="b")
+        # The same tokens, with another image behind them.
+        said = {"role": "assistant", "content": first.content}
+        history = [user("Ready?"), said, showing(png(1)), said, user("And now?")]
+        rollout.generate(history, replace_history=True, call_id="c")
+        rollout.finish(1.0)
+        before, after = stack.client.get_traces("r")
+        assert after.token_ids.tobytes().startswith(before.token_ids.tobytes())
+        assert verify().endswith("Passed.\n")
+
+        printed = verify("--engine", engine.url, "--tolerance", 5)
+        assert "(6 of the trained tokens): they follow an image" in printed
+        assert printed.endswith("Passed, leaving out 6 of 9 logprobs.\n")
+
+        shown = stack.client.get_call("r", "b").proto.images[0]
+        edit_call(tmp_path / "a.db", "r", "c", lambda call: call.images[0].CopyFrom(shown))
+        assert "declared: call 'c' starts a trace, though" in verify(status=1)
+        execute(tmp_path / "a.db", "UPDATE images SET data = ?", png(3))
+        assert "exact: trace 0 has other images than" in verify(status=1)
 
 
 def test_bad_input_is_an_error_and_not_a_pass(service, verify, capsys):

@@ -32,11 +32,12 @@ def load_model(name: str, has_vision: bool = False) -> Any:
     return model.to(device).eval()
 
 
-def teacher_force(model: Any, token_ids: Sequence[int]) -> list[float]:
+def teacher_force(model: Any, token_ids: Sequence[int], **images: Any) -> list[float]:
     """Each token's logprob given those before it, as a trainer computes it. The first gets 0."""
     ids = torch.tensor([token_ids], device=model.device)
+    given = {name: tensor.to(model.device) for name, tensor in images.items()}
     with torch.inference_mode():
-        logprobs = model(ids).logits[0, :-1].float().log_softmax(-1)
+        logprobs = model(ids, **given).logits[0, :-1].float().log_softmax(-1)
     return [0.0, *logprobs.gather(1, ids[0, 1:, None])[:, 0].tolist()]
 
 

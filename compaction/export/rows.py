@@ -78,6 +78,7 @@ def _schema(image_data: Any) -> Any:
             "logprobs": pa.list_(pa.float32()),
             "spans": pa.list_(pa.struct(_SPAN)),
             "images": pa.list_(pa.struct(image)),
+            "image_options_json": pa.string(),
             # Flat, because readers turn nested lists into an object for each token and layer.
             "routed_experts": pa.list_(pa.int16()),
             "routed_experts_shape": pa.list_(pa.int64()),
@@ -96,6 +97,7 @@ def to_row(trace: Trace) -> Row:
     made = {
         "boundary": boundary and _plain(boundary.proto, _BOUNDARY) | {"kind": boundary.kind},
         "metadata_json": json.dumps(trace.metadata),
+        "image_options_json": json.dumps(trace.image_options),
         "routed_experts": None if experts is None else experts.astype("int16").ravel(),
         "routed_experts_shape": None if experts is None else list(experts.shape),
     }

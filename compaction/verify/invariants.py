@@ -4,6 +4,7 @@ No prompt is put together. Each call's tokens are compared where they lie in a t
 grows with the tokens in the traces, and not with the sum of the prompts.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -38,7 +39,7 @@ def faults(rollout: RolloutInfo, calls: Sequence[pb.Call], traces: Sequence[Trac
             return [*found, _at(call, "durable", "is recorded twice, or without its parent")]
         by_id[call.call_id] = call
         found += _record(call, by_id.get(call.parent_call_id))
-    found += _boundaries(by_id, has_images=any(trace.images for trace in traces))
+    found += _boundaries(by_id)
     for trace in traces:
         if trace.trace_count:
             found += _trace(trace, by_id)
@@ -81,7 +82,7 @@ def _record(call: pb.Call, parent: pb.Call | None) -> Iterator[Fault]:
         yield _at(call, "exact", "has a weight version for tokens that it did not sample")
 
 
-def _boundaries(calls: Calls, has_images: bool) -> Iterator[Fault]:
+def _boundaries(calls: Calls) -> Iterator[Fault]:
     continued: set[str] = set()
     for call in calls.values():
         parent, whole = calls.get(call.parent_call_id), holds_whole_prompt(call)
@@ -89,8 +90,7 @@ def _boundaries(calls: Calls, has_images: bool) -> Iterator[Fault]:
         if parent and whole:
             allowed = [pb.BOUNDARY_KIND_COMPACTION, pb.BOUNDARY_KIND_REWRITE]
             why = "replaces its parent's context"
-            # One image in the place of another changes the context, and no token.
-            if not has_images and _extends(call, parent, calls):
+            if _extends(call, parent, calls):
                 yield _at(call, "declared", "starts a trace, though it changes no token")
         elif parent:
             if parent.call_id in continued:
@@ -101,9 +101,17 @@ def _boundaries(calls: Calls, has_images: bool) -> Iterator[Fault]:
 
 
 def _extends(call: pb.Call, parent: pb.Call, calls: Calls) -> bool:
-    return call.usage.prompt_tokens >= _end(parent) and all(
-        _lies_in(call.added_token_ids, earlier) for earlier in _back_from(parent, calls)
+    """One image in the place of another changes the context, though it changes no token."""
+    path = list(_back_from(parent, calls))[::-1]
+    return (
+        call.usage.prompt_tokens >= _end(parent)
+        and all(_lies_in(call.added_token_ids, earlier) for earlier in path)
+        and [image for image in call.images if image.start < _end(parent)] == _images(path)
     )
+
+
+def _images(path: Sequence[pb.Call]) -> list[pb.PlacedImage]:
+    return [image for call in path for image in call.images]
 
 
 def _back_from(call: pb.Call, calls: Calls) -> Iterator[pb.Call]:
@@ -129,6 +137,11 @@ def _trace(trace: Trace, calls: Calls) -> Iterator[Fault]:
         yield Fault("exact", f"{name} does not end where its last call does")
     if stray := next((call for call in path if not _lies_in(token_ids, call)), None):
         yield _at(stray, "exact", f"has other tokens than {name} has in its place")
+    shown = [
+        (hashlib.sha256(image.data).digest(), image.start, image.end) for image in proto.images
+    ]
+    if shown != [(image.digest, image.start, image.end) for image in _images(path)]:
+        yield Fault("exact", f"{name} has other images than its calls were shown")
     for span in proto.spans:
         if not _describes(span, call := calls[span.call_id]):
             yield _at(call, "exact", f"is not what its span in {name} says")

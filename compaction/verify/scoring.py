@@ -18,14 +18,15 @@ class Scorer(Protocol):
     # The most tokens that it scores in one sequence.
     window: int
     applies_temperature: bool
+    sees_images: bool
 
     def obstacle(self, settings: pb.RolloutSettings) -> str:
         """Why it can score nothing of this rollout, or ""."""
 
     def score(
-        self, settings: pb.RolloutSettings, ids: list[int], temperature: float
+        self, settings: pb.RolloutSettings, trace: Trace, end: int, temperature: float
     ) -> list[float]:
-        """Each token's logprob given those before it. The first gets 0."""
+        """For each token up to `end`, its logprob given those before it. The first gets 0."""
 
 
 class Scored(NamedTuple):
@@ -61,10 +62,8 @@ def score_trace(
                     wanted[temperature].append(_Piece(version, start, min(end, reach)))
     errors = defaultdict[str, list[Errors]](list)
     for temperature, pieces in wanted.items():
-        ids = trace.token_ids[: pieces[-1].end].tolist()
-        gaps = np.abs(
-            np.array(scorer.score(settings, ids, temperature)) - trace.logprobs[: len(ids)]
-        )
+        found = scorer.score(settings, trace, pieces[-1].end, temperature)
+        gaps = np.abs(np.array(found) - trace.logprobs[: len(found)])
         for version, start, end in pieces:
             errors[version].append(np.nan_to_num(gaps[start:end], nan=np.inf, posinf=np.inf))
     return Scored({version: np.concatenate(parts) for version, parts in errors.items()}, +skipped)
@@ -72,10 +71,11 @@ def score_trace(
 
 def _reach(scorer: Scorer, trace: Trace) -> tuple[int, str]:
     """Where scoring must stop, and why."""
-    images = [
-        (image.start, "they follow an image, and only text is scored") for image in trace.images
-    ]
-    return min([(scorer.window, f"past the {scorer.window:,} tokens that can be scored"), *images])
+    window = scorer.window, f"past the {scorer.window:,} tokens that can be scored"
+    if not trace.images or (scorer.sees_images and len(trace.token_ids) <= scorer.window):
+        return window
+    why = "they follow an image, which takes --model, with a model that sees and fits the trace"
+    return min(window, (trace.images[0].start, why))
 
 
 def _temperature(span: Span, scorer: Scorer) -> tuple[float, str]:

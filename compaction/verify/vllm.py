@@ -7,6 +7,7 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
+from compaction import Trace
 from compaction import v1 as pb
 from compaction.core.errors import EngineFailedError, InvalidRequestError
 from compaction.engines.mapping import Card
@@ -39,6 +40,8 @@ class _Reply(msgspec.Struct):
 class VllmScorer:
     # Prompt tokens pass through no sampling setting, whatever --logprobs-mode says.
     applies_temperature = False
+    # The route that gives prompt logprobs takes only text.
+    sees_images = False
 
     def __init__(self, url: str) -> None:
         if url == "vllm":  # Only `serve` starts one.
@@ -61,8 +64,9 @@ class VllmScorer:
         return ""
 
     def score(
-        self, settings: pb.RolloutSettings, ids: list[int], temperature: float
+        self, settings: pb.RolloutSettings, trace: Trace, end: int, temperature: float
     ) -> list[float]:
+        ids = trace.token_ids[:end].tolist()
         named = [card for card in self._models if settings.model in (card.id, card.root)]
         model = settings.lora or (named or self._models)[0].id
         asked = {"model": model, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}

@@ -1,5 +1,6 @@
 """`compaction verify` recomputing a real model's logprobs, in-process and on a real vLLM."""
 
+import json
 import re
 import shutil
 import struct
@@ -15,14 +16,16 @@ from compaction.embedded import serving_in_thread
 from tests.integration.test_real_vllm import stock_vllm
 from tests.support.commands import command, edit_call
 from tests.support.forcing import play
+from tests.support.images import SMOL_VLM, WHOLE, png, showing
 from tests.support.models import SMOL
+from tests.support.stack import user
 
 
 @pytest.fixture
 def serve(tmp_path, capsys):
     @contextmanager
     def serve(**settings):
-        config = pb.ServerConfig(model=SMOL, store=str(tmp_path / "a.db"), port=0, **settings)
+        config = pb.ServerConfig(store=str(tmp_path / "a.db"), port=0, **{"model": SMOL} | settings)
         with serving_in_thread(config) as address, Client(address) as client:
             yield client, command(capsys, "verify", address)
 
@@ -84,6 +87,28 @@ def test_in_process(serve, tmp_path):
         with (other / "tokenizer.json").open("a") as file:
             file.write(" ")
         assert "the rollout pinned" in verify("--model", other, status=2)
+    print(report)
+
+
+def test_in_process_with_images(serve, tmp_path):
+    with serve(model=SMOL_VLM, image_options_json=json.dumps(WHOLE)) as (client, verify):
+        strategy = {"trigger": {"images": 1}, "steps": [{"drop_images": {"keep": 1}}]}
+        sampling = {"max_tokens": 4, "seed": 0, "temperature": 0.8}
+        rollout = client.start_rollout("r", strategy=strategy, sampling=sampling)
+        rollout.generate([user("Say each screen's colour.")])
+        rollout.generate([showing(png(0))], call_id="red")
+        rollout.generate([showing(png(1))], call_id="green")
+        rollout.finish(1.0)
+        traces = client.get_traces("r")
+        report = verify("--model", SMOL_VLM)
+        assert f"Recomputed {traces[0].rollout_trained_tokens} logprobs.\nPassed.\n" in report
+
+        def show_the_other_image(call):
+            call.images[0].digest = traces[0].images[0].digest
+
+        edit_call(tmp_path / "a.db", "r", "green", show_the_other_image)
+        verify()
+        assert re.findall(r"logprobs: trace (\d)", verify("--model", SMOL_VLM, status=1)) == ["1"]
     print(report)
 
 

@@ -12,7 +12,7 @@ def command(capsys, name, address):
         found = main([name, *map(str, arguments), "--address", address])
         printed = capsys.readouterr()
         assert found == status, printed
-        return printed.out + printed.err
+        return printed.err + printed.out
 
     return run
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer
 
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.models import Model
+from tests.support.stack import running
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # One image is then 67 tokens, and not 1,138.
@@ -66,6 +68,17 @@ class SeeingEngine(ScriptedEngine):
         spoil = say.spoil or (lambda reply: None)
         echoing = replace(say, spoil=lambda reply: reply.update(echo) or spoil(reply))
         return await super()._sample(echoing, expanded, settings, body)
+
+
+@contextmanager
+def seeing(store, **engine):
+    """A server on SmolVLM's files."""
+    model = VisionModel()
+    with (
+        SeeingEngine(model, **engine) as scripted,
+        running(model, scripted, store, image_options_json=json.dumps(WHOLE)) as stack,
+    ):
+        yield stack
 
 
 @cache
