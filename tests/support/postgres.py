@@ -30,17 +30,19 @@ class Postgres:
         self._settings = {"port": self.port, "listen_addresses": "127.0.0.1"}
         self._settings |= {"unix_socket_directories": "", "max_connections": 200, **settings}
         self._numbers = itertools.count()
-        self._as = {"cwd": self.folder}
+        self._as = []
         if os.getuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-            self._as |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            # Popen's own `user` would fork, which gRPC's threads in this process may not survive.
+            ids = [f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}"]
+            self._as = ["setpriv", *ids, "--clear-groups"]
 
     def __enter__(self):
         (self.folder / "password").write_text(PASSWORD)
         options = ["-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8"]
         command = [self.bin / "initdb", "-D", "data", "--no-sync", "--no-locale", *options]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **self._as)
+        subprocess.run([*self._as, *command], check=True, stdout=subprocess.DEVNULL, cwd=self.folder)
         self.start()
         return self
 
@@ -51,8 +53,8 @@ class Postgres:
     def start(self):
         options = [f"--{name}={value}" for name, value in self._settings.items()]
         with (self.folder / "log").open("a") as log:
-            command = [self.bin / "postgres", "-D", "data", *options]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._as)
+            command = [*self._as, self.bin / "postgres", "-D", "data", *options]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self.folder)
         wait_until(self._answers, 120)
 
     def stop(self, crash=False):
