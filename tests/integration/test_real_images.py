@@ -1,6 +1,8 @@
 """SmolVLM with its real weights: what was recorded is what a trainer computes."""
 
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,10 @@ from transformers import AutoModelForImageTextToText
 from compaction import Client, embedded
 from compaction.images import Processed
 from compaction.training import make_batch
+from tests.integration.test_real_vllm import ENVIRONMENT, ON_CPU
 from tests.support.forcing import TOLERANCE
 from tests.support.images import SMOL_VLM, WHOLE, png, processor, showing
-from tests.support.stack import user
+from tests.support.stack import serve_process, user
 
 STRATEGY = {"trigger": {"images": 2}, "steps": [{"drop_images": {"keep": 1}}]}
 
@@ -65,3 +68,14 @@ def test_in_process_logprobs_match_teacher_forcing(model, tmp_path, monkeypatch)
     wrong = worst_error(model, batch, pixel_values=-batch.image_inputs["pixel_values"])
     print(f"Largest error in-process: {error:.1e}; with other pixels: {wrong:.1e}")
     assert error < TOLERANCE < wrong / 10
+
+
+def test_logprobs_on_real_vllm_match_teacher_forcing(model, tmp_path):
+    config = tmp_path / "config.yaml"
+    limit = '--limit-mm-per-prompt={"image": 3}'
+    config.write_text(json.dumps({"image_options": WHOLE, "vllm_args": [*ON_CPU, limit]}))
+    arguments = ["--model", SMOL_VLM, "--engine", "vllm", "--config", config, "--port", 0]
+    with serve_process(*arguments, "--store", tmp_path / "test.db", env=ENVIRONMENT) as server:
+        batch = play(server.address)
+    print(f"Largest error on vLLM: {(error := worst_error(model, batch)):.1e}")
+    assert error < TOLERANCE
