@@ -96,5 +96,5 @@ def served(shared_http):
 
 @pytest.fixture
 def threads():
-    with ThreadPoolExecutor(16) as pool:
-        yield pool
+    yield (pool := ThreadPoolExecutor(16))
+    pool.shutdown(wait=False)  # After a failure, a thread may wait on a server that stops later.

@@ -207,11 +207,12 @@ def test_an_idle_rollout_is_abandoned_with_no_reward_but_a_generating_one_is_not
     assert call.result().content == "Slow."
 
 
-@pytest.mark.parametrize("limit", [{"calls_in_flight": 2}, {"tokens_in_flight": 25}])
+@pytest.mark.parametrize("limit", [{"calls_in_flight": 2}, {"tokens_in_flight": 2500}])
 def test_calls_past_the_bound_queue(start, threads, limit):
     stack = start(limits=limit)
     says = [held(stack) for _ in range(3)]
-    calls = [threads.submit(stack.client.start_rollout().generate, [user("U")]) for _ in says]
+    question = [user("Why " * 1000)]
+    calls = [threads.submit(stack.client.start_rollout().generate, question) for _ in says]
     assert says[1].started.wait(10)
     assert not says[2].started.wait(0.3)
     for say in says:

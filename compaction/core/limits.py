@@ -21,8 +21,8 @@ DEFAULTS = pb.Limits(
     generation_seconds=2 * 3600,
     idle_seconds=2 * 3600,
     calls_in_flight=4096,
-    tokens_in_flight=128 * 2**20,
     calls_waiting=16_384,
+    bytes_waiting=128 * 2**20,
     image_bytes=20 * 2**20,
     image_pixels=2**25,  # An 8K screen.
 )
@@ -32,6 +32,10 @@ class Limits:
     def __init__(self, overrides: pb.Limits) -> None:
         self.values = pb.Limits()
         self.values.CopyFrom(DEFAULTS)
+        # The contexts in flight are then about those that the cache holds anyway.
+        self.values.tokens_in_flight = max(
+            (overrides.cache_bytes or DEFAULTS.cache_bytes) // 32, 2**24
+        )
         self.values.MergeFrom(overrides)
         for field, value in overrides.ListFields():
             if not value > 0:

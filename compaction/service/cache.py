@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core.context import Context
+from compaction.service import gate
 from compaction.service.metrics import Metrics
 from compaction.service.pins import Pins
 from compaction.store import calls, images, rollouts
@@ -54,6 +55,14 @@ class Cache:
             context = await self._db.read(_load_context, row, number)
             self._put((row.key, number), context, context.memory_bytes)
         return context
+
+    async def weight(self, row: Row, number: int) -> int:
+        """Without loading the context."""
+        if context := self._get((row.key, number)):
+            return gate.weight(context.tokens.length, context.progress)
+        record = await self._db.read(calls.record, row, number)
+        usage = record.call.usage
+        return gate.weight(usage.prompt_tokens + usage.sampled_tokens, record.progress)
 
     async def image(self, row: Row, digest: bytes) -> bytes:
         data: bytes | None = self._get((row.key, digest))

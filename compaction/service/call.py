@@ -38,14 +38,29 @@ class OverHttp(NamedTuple):
 async def make_call(
     parts: Parts, request: pb.CompactAndGenerateRequest, digest: bytes, over: OverHttp | None = None
 ) -> pb.Call:
-    began, place = time.monotonic(), await _locate(parts, request)
+    place = await _locate(parts, request)
     row = place.rollout
     if place.number is not None:
         require_same_request(request.call_id, place.request_hash, digest)
         parts.metrics.retries.inc()
         return (await parts.db.read(calls.record, row, place.number)).call
     calls.require_room(row, parts.limits)
+    weight = await parts.cache.weight(row, place.parent) if place.parent else 0
+    try:
+        async with parts.gate.admit(weight, request.ByteSize()):
+            return await _make(parts, request, digest, place, over)
+    except calls.RacedError:
+        return await make_call(parts, request, digest, over)  # Now it finds the winner's reply.
 
+
+async def _make(
+    parts: Parts,
+    request: pb.CompactAndGenerateRequest,
+    digest: bytes,
+    place: calls.Place,
+    over: OverHttp | None,
+) -> pb.Call:
+    began, row = time.monotonic(), place.rollout
     call = await _Call.load(parts, request, place, over)
     action = await call.run()
     made = [*(call.compactor.summary.made if call.compactor.summary else ()), action]
@@ -58,10 +73,7 @@ async def make_call(
             over.match.record(db, row, number, action.record.call.reply)
         return number
 
-    try:
-        number = await parts.db.write(commit)
-    except calls.RacedError:
-        return await make_call(parts, request, digest, over)  # Now it finds the winner's reply.
+    number = await parts.db.write(commit)
     # A child takes its parent's place, unless it is a branch: then more may come.
     forked = action.record.call.boundary.kind == pb.BOUNDARY_KIND_BRANCH
     parts.cache.advance(row, None if forked else place.parent, number, action.context)

@@ -96,9 +96,10 @@ class Generator:
         record.opening, record.goes_on = draft.added.opening, draft.added.goes_on
         record.written.CopyFrom(read.written)
         record.raw = self.chat is None
+        record.progress.image_bytes = sum(len(picture.data) for picture in pictures)
 
         context = parent.after(record, draft.prompt.extend(sample.token_ids))
-        size = context.stored_bytes + sum(len(picture.data) for picture in pictures)
+        size = context.stored_bytes + record.progress.image_bytes
         self.parts.limits.check("message_bytes", size, "Bytes in the trace's calls and images")
         if pictures and pictures[0].placeholder in sample.token_ids:
             raise EngineFailedError(
@@ -125,7 +126,7 @@ class Generator:
         row, lora = self.row, self.settings.lora
         job = Job(row.rollout_id, row.group_id, purpose, lora, experts_from=known, images=pictures)
         try:
-            async with self.parts.gate.admit(draft.prompt.length), asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds):
                 return await self.parts.sampler.sample(draft.prompt, sampling, job)
         except TimeoutError:
             raise LimitExceededError(

@@ -45,7 +45,7 @@ class Service:
         self.engine_state = EngineState(db, engine)
         most = limits.values
         self._cache = Cache(db, pins, most.cache_bytes, self.metrics)
-        gate = Gate(most.calls_in_flight, most.tokens_in_flight)
+        gate = Gate(most)
         sampler = Sampler(engine, self.engine_state, model.tokenizer.text)
         self._parts = Parts(model, engine, sampler, db, self._cache, gate, limits, self.metrics)
         self._flights = Flights(most.calls_in_flight + most.calls_waiting, self.metrics)

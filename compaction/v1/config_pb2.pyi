@@ -60,7 +60,7 @@ class ServerConfig(_message.Message):
     def __init__(self, model: _Optional[str] = ..., engines: _Optional[_Iterable[str]] = ..., vllm_args: _Optional[_Iterable[str]] = ..., engine_wait_seconds: _Optional[float] = ..., store: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., chat_template: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., reply_format: _Optional[_Union[ReplyFormat, _Mapping]] = ..., strategy: _Optional[_Union[_strategy_pb2.Strategy, _Mapping]] = ..., sampling: _Optional[_Union[_call_pb2.Sampling, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., reuse_prefix_cache: bool = ..., http_port: _Optional[int] = ..., http_url: _Optional[str] = ..., refuse_rewrites: bool = ..., metrics_port: _Optional[int] = ..., token: _Optional[str] = ..., tls_certificate: _Optional[str] = ..., tls_key: _Optional[str] = ..., drain_seconds: _Optional[float] = ..., log_format: _Optional[str] = ..., image_options_json: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("trace_tokens", "message_bytes", "rollout_calls", "call_messages", "tools", "json_depth", "group_size", "id_bytes", "metadata_bytes", "cache_bytes", "generation_seconds", "idle_seconds", "calls_in_flight", "tokens_in_flight", "calls_waiting", "image_bytes", "image_pixels")
+    __slots__ = ("trace_tokens", "message_bytes", "rollout_calls", "call_messages", "tools", "json_depth", "group_size", "id_bytes", "metadata_bytes", "cache_bytes", "generation_seconds", "idle_seconds", "calls_in_flight", "tokens_in_flight", "calls_waiting", "image_bytes", "image_pixels", "bytes_waiting")
     TRACE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ROLLOUT_CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +78,7 @@ class Limits(_message.Message):
     CALLS_WAITING_FIELD_NUMBER: _ClassVar[int]
     IMAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_WAITING_FIELD_NUMBER: _ClassVar[int]
     trace_tokens: int
     message_bytes: int
     rollout_calls: int
@@ -95,7 +96,8 @@ class Limits(_message.Message):
     calls_waiting: int
     image_bytes: int
     image_pixels: int
-    def __init__(self, trace_tokens: _Optional[int] = ..., message_bytes: _Optional[int] = ..., rollout_calls: _Optional[int] = ..., call_messages: _Optional[int] = ..., tools: _Optional[int] = ..., json_depth: _Optional[int] = ..., group_size: _Optional[int] = ..., id_bytes: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., tokens_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ..., image_bytes: _Optional[int] = ..., image_pixels: _Optional[int] = ...) -> None: ...
+    bytes_waiting: int
+    def __init__(self, trace_tokens: _Optional[int] = ..., message_bytes: _Optional[int] = ..., rollout_calls: _Optional[int] = ..., call_messages: _Optional[int] = ..., tools: _Optional[int] = ..., json_depth: _Optional[int] = ..., group_size: _Optional[int] = ..., id_bytes: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., tokens_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ..., image_bytes: _Optional[int] = ..., image_pixels: _Optional[int] = ..., bytes_waiting: _Optional[int] = ...) -> None: ...
 
 class ReplyFormat(_message.Message):
     __slots__ = ("reasoning", "tool_calls")

@@ -61,18 +61,20 @@ class Written(_message.Message):
     def __init__(self, pieces: _Optional[_Iterable[str]] = ..., attempts: _Optional[_Iterable[_Union[_call_pb2.ToolCall, _Mapping]]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("calls_since_pass", "tokens_after_pass", "summaries", "transcript_messages", "transcript_hash")
+    __slots__ = ("calls_since_pass", "tokens_after_pass", "summaries", "transcript_messages", "transcript_hash", "image_bytes")
     CALLS_SINCE_PASS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_AFTER_PASS_FIELD_NUMBER: _ClassVar[int]
     SUMMARIES_FIELD_NUMBER: _ClassVar[int]
     TRANSCRIPT_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     TRANSCRIPT_HASH_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     calls_since_pass: int
     tokens_after_pass: int
     summaries: int
     transcript_messages: int
     transcript_hash: bytes
-    def __init__(self, calls_since_pass: _Optional[int] = ..., tokens_after_pass: _Optional[int] = ..., summaries: _Optional[int] = ..., transcript_messages: _Optional[int] = ..., transcript_hash: _Optional[bytes] = ...) -> None: ...
+    image_bytes: int
+    def __init__(self, calls_since_pass: _Optional[int] = ..., tokens_after_pass: _Optional[int] = ..., summaries: _Optional[int] = ..., transcript_messages: _Optional[int] = ..., transcript_hash: _Optional[bytes] = ..., image_bytes: _Optional[int] = ...) -> None: ...
 
 class Cursor(_message.Message):
     __slots__ = ("position", "nonce", "run", "deletions", "groups", "rank", "world_size")

@@ -1,6 +1,5 @@
 """SmolVLM with its real weights: what was recorded is what a trainer computes."""
 
-
 import json
 
 import numpy as np
