@@ -9,15 +9,17 @@ import asyncio
 import itertools
 import logging
 import random
+import re
 import signal
 import tempfile
 import threading
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from compaction import AsyncClient, EngineFailedError, LimitExceededError, RequestTimeoutError
+from compaction import AsyncClient, EngineFailedError, LimitExceededError
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.models import Model
 from tests.support.postgres import Postgres
@@ -40,6 +42,8 @@ class Logs:
     # What workers were told: replies by rollout and call id, and the rewards of finishes.
     answered: dict = field(default_factory=dict)
     rewards: dict = field(default_factory=dict)
+    # By their messages, workers who give up on a call once it has reached the engine.
+    impatient: dict = field(default_factory=dict)
     # What the followers got, and what the engine was sent and sampled.
     traces: list = field(default_factory=list)
     groups: list = field(default_factory=list)
@@ -53,7 +57,7 @@ class Cluster:
         self._stack, self._engine, self._random = stack, engine, random.Random(seed)
         self._postgres = stack.enter_context(Postgres())
         config = engine.model.folder / "serve.yaml"
-        config.write_text("{drain_seconds: 1, limits: {generation_seconds: 15}}")
+        config.write_text("{drain_seconds: 1, limits: {generation_seconds: 10}}")
         self._options = ["--model", engine.model.folder, "--engine", engine.url, "--config", config]
         self._options += ["--store", self._postgres.url()]
         self.ports, self._replicas = [free_port() for _ in range(REPLICAS)], {}
@@ -105,11 +109,14 @@ class Cluster:
 FAULTS = [name for name in vars(Cluster) if not name.startswith("_")]
 
 
-def misbehave(seed, counts):
+def misbehave(seed, logs, model):
     """Every sample has a text of its own, so that a trained one can be found in the log."""
-    chance, serial = random.Random(seed), itertools.count()
+    chance, serial, counts = random.Random(seed), itertools.count(), logs.counts
 
-    def say(_):
+    def say(prompt):
+        asked = re.findall(r"g[\d./]+ says \d+\.", model.decode(prompt))
+        if asked and (give_up := logs.impatient.pop(asked[-1], None)):
+            give_up()
         text, luck = f"Sample {next(serial)}.<|im_end|>", chance.random()
         if luck < 0.003:
             counts["generations that hung"] += 1
@@ -125,6 +132,12 @@ def misbehave(seed, counts):
     return say
 
 
+async def ask(rollout, text, impatient):
+    call = asyncio.create_task(rollout.generate([user(text)]))
+    impatient[text] = partial(call.get_loop().call_soon_threadsafe, call.cancel)
+    return await call
+
+
 async def play(client, logs, name, group_id, chance):
     """One rollout. After an error the agent asks again, or says something else."""
     options = {"group_id": group_id, "group_size": GROUP_SIZE, "strategy": STRATEGY}
@@ -136,11 +149,12 @@ async def play(client, logs, name, group_id, chance):
     for _ in range(TURNS):
         reply, text = None, f"{name} says {next(said)}."
         while reply is None:
-            timeout = chance.uniform(0.01, 0.5) if chance.random() < 0.05 else None
             try:
-                reply = await rollout.generate([user(text)], timeout=timeout)
-            except (EngineFailedError, LimitExceededError, RequestTimeoutError) as error:
-                logs.counts[f"workers got {error.reason}"] += 1
+                reply = await ask(rollout, text, logs.impatient if chance.random() < 0.05 else {})
+            except (EngineFailedError, LimitExceededError, asyncio.CancelledError) as error:
+                if asyncio.current_task().cancelling():
+                    raise
+                logs.counts[f"workers met {type(error).__name__}"] += 1
                 text = chance.choice([text, f"{name} says {next(said)}."])
         logs.answered[name, reply.call_id] = (text, reply)
     await rollout.finish(reward := chance.random())
@@ -160,7 +174,8 @@ async def storm(cluster, logs, seed, rounds):
 
     async def strike():
         for fault in random.Random(seed).sample(FAULTS * rounds, len(FAULTS) * rounds):
-            due = len(logs.answered) + WORKERS  # Paced by work, so each fault meets a busy service.
+            # Paced by work, so that each fault meets a busy service.
+            due = len(logs.answered) + WORKERS // 2
             while len(logs.answered) < due:
                 await asyncio.sleep(0.05)
             await getattr(cluster, fault)()
@@ -186,7 +201,7 @@ async def storm(cluster, logs, seed, rounds):
 def run(model, seed, rounds):
     logs = Logs()
     with ScriptedEngine(model) as engine, ExitStack() as stack:
-        engine.otherwise, logs.engine = misbehave(seed, logs.counts), engine.log
+        engine.otherwise, logs.engine = misbehave(seed, logs, model), engine.log
         asyncio.run(storm(Cluster(stack, engine, seed), logs, seed, rounds))
     logs.counts.update({"calls answered": len(logs.answered), "samples": len(logs.engine)})
     return logs

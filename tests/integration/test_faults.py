@@ -18,6 +18,7 @@ def test_no_answered_call_is_lost_or_trained_twice_and_each_rollout_is_read_once
     print(dict(logs.counts))
     assert not any((broken := faults.audit(logs, models("qwen3"))).values()), broken
     assert logs.counts["most open at once"] == 256
+    assert logs.counts["calls committed"] > logs.counts["calls answered"]
     assert all(logs.counts[f"generations {k}"] for k in ("that hung", "that failed", "of garbage"))
 
 
