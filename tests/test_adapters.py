@@ -84,6 +84,13 @@ def test_the_documented_agent_plays_on_its_own_service_and_on_a_shared_one(
         assert len(stack.client.list_engines()) == 2
 
 
+def test_traces_carry_the_version_that_the_loop_set(start):
+    agent = make_agent(start(), (1, 1.0), (1, 1.0))
+    for version in 3, 4:
+        agent.set_weight_version([], version)
+        assert asyncio.run(agent.play([], {}, {}))[0].oldest_version == version
+
+
 def test_the_trainer_shapes_the_distribution_and_the_agent_limits_the_call(qwen):
     theirs = {"temperature": 0.5, "top_k": -1, "top_p": None, "max_tokens": 99}
     asyncio.run(make_agent(qwen, (1, 1.0), sampling={"max_tokens": 7}).play([], {}, theirs))
@@ -122,12 +129,22 @@ def test_rows_are_of_one_whole_rollout_with_a_reward(qwen):
         rollout_rows(traces[3:])
 
 
-def test_images_are_refused(qwen, monkeypatch):
+def test_nemo_rl_data_refuses_images_without_a_processor(qwen, monkeypatch):
     group = play_group(qwen, (1, 1.0))
     monkeypatch.setattr(Trace, "images", [object()])
-    for adapt in lambda: rollout_rows(group.traces), lambda: train_data([group]):
-        with pytest.raises(InvalidRequestError, match="holds images"):
-            adapt()
+    with pytest.raises(InvalidRequestError, match="Pass the model's processor"):
+        train_data([group])
+
+
+def test_an_estimator_gets_a_row_for_each_rewarded_rollout_of_a_group(qwen):
+    class Estimator:
+        def compute_advantage(self, prompt_ids, rewards, mask):
+            assert len(prompt_ids.unique(dim=0)) == 1
+            return (rewards - rewards.min())[:, None] * mask
+
+    groups = [play_group(qwen, (5, 3.0), (1, None), (1, 1.0)), play_group(qwen, (1, 9.0), (1, 5.0))]
+    data = train_data(iter(groups), estimator=Estimator())
+    assert data["advantages"].amax(1).tolist() == [2, 2, 2, 0, 4, 0]
 
 
 def test_nemo_rl_data_counts_rollouts_and_pads_with_masked_rows(qwen):

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 from compaction.client.aio import AsyncClient, AsyncRollout
 from compaction.client.requests import StartOptions
+from compaction.client.sync import Client
 from compaction.client.traces import Group, Trace
 from compaction.core.errors import InvalidRequestError
 from compaction.core.sampling import NEUTRAL
@@ -42,6 +43,11 @@ class Agent:
         with self._opening:
             self._address = None
             self._opened.close()
+
+    def set_weight_version(self, engines: Sequence[str], version: int | str) -> None:
+        """For a loop of your own, once the engines hold those weights and before it plays."""
+        with Client(self._open(list(engines))) as client:
+            client.set_weight_version(version)
 
     async def play(
         self, engines: Sequence[str], task: Task, sampling: Task, rollout_id: str | None = None

@@ -1,18 +1,15 @@
-"""What every trainer adapter requires of the traces that it is given."""
+"""What every trainer adapter requires of its trainer and of the traces that it is given."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from compaction.client.traces import Trace
-from compaction.core.errors import InvalidRequestError
+from compaction.core.errors import InvalidRequestError, SettingsMismatchError
 
 
-def require_text(traces: Iterable[Trace]) -> None:
-    for trace in traces:
-        if trace.images:
-            raise InvalidRequestError(
-                f"Rollout {trace.rollout_id!r} holds images, which the trainer adapters do not "
-                "carry. The trainer would see their placeholders without their pixels."
-            )
+def require(rules: Mapping[str, object]) -> None:
+    """Each key says what a trainer's config must hold, and its value whether it does."""
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise SettingsMismatchError(f"Compacted rollouts need {'; '.join(broken)}.")
 
 
 def rollout_rows(traces: Sequence[Trace]) -> list[Trace]:
@@ -26,5 +23,4 @@ def rollout_rows(traces: Sequence[Trace]) -> list[Trace]:
             f"Rollout {traces[0].rollout_id!r} has no reward. An episode must return one, or "
             "finish its rollout with one."
         )
-    require_text(traces)
     return [trace for trace in traces if trace.loss_mask.any()]

@@ -13,6 +13,10 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
 
+from compaction.core.errors import InvalidRequestError
+from compaction.images import decode
+from compaction.messages import image_bytes
+
 # What vLLM writes for minus infinity, which JSON cannot hold.
 _LOWEST = -9999.0
 
@@ -37,13 +41,13 @@ async def _generate(llm: Any, request: Any) -> JSONResponse:
         await asyncio.wait([sampling])
         hung_up.cancel()
         return JSONResponse({}, 499) if sampling.cancelled() else JSONResponse(sampling.result())
-    except (KeyError, TypeError, ValueError, VLLMValidationError) as error:
+    except (KeyError, TypeError, ValueError, InvalidRequestError, VLLMValidationError) as error:
         return JSONResponse({"error": {"message": repr(error)}}, 400)
 
 
 async def _sample(llm: Any, body: dict[str, Any]) -> dict[str, Any]:
-    if body["model"] != llm.model_config.model or body.get("features") or body.get("content_parts"):
-        raise ValueError("This route takes no LoRA adapter and no image.")
+    if body["model"] != llm.model_config.model or body.get("features"):
+        raise ValueError("This route takes no LoRA adapter, and images only as content_parts.")
     # Like vLLM's own route, this ignores the settings of newer versions.
     known = body["sampling_params"].keys() & SamplingParams.__struct_fields__
     settings = {name: body["sampling_params"][name] for name in known}
@@ -51,11 +55,18 @@ async def _sample(llm: Any, body: dict[str, Any]) -> dict[str, Any]:
     prompt = {"prompt_token_ids": body["token_ids"]}
     if body.get("cache_salt"):
         prompt["cache_salt"] = body["cache_salt"]
+    if parts := body.get("content_parts"):
+        prompt["multi_modal_data"] = {"image": await asyncio.to_thread(_images, parts)}
     (result,) = [result async for result in llm.generate(prompt, params, uuid.uuid4().hex)]
     return {
         "choices": [_choice(result)],
         "usage": {"prompt_tokens": len(result.prompt_token_ids)},
+        "prompt_token_ids": result.prompt_token_ids if body.get("return_token_ids") else None,
     }
+
+
+def _images(parts: list[dict[str, Any]]) -> list[Any]:
+    return [decode(image_bytes(part["url"])) for part in parts]
 
 
 def _choice(result: Any) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """An agent loop for verl's v1 trainer. See docs/trainers/verl.md."""
 
+import asyncio
+import io
 import pkgutil
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from PIL import Image
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
 from compaction.client.traces import Trace
-from compaction.core.errors import SettingsMismatchError
 from compaction.core.sampling import NEUTRAL
+from compaction.images import decode
 from compaction.training.agent import Agent
-from compaction.training.rows import rollout_rows
+from compaction.training.images import processor_inputs
+from compaction.training.rows import require, rollout_rows
 
 
 class AgentLoop(AgentLoopBase):  # type: ignore[misc]
@@ -29,21 +33,48 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         # The load balancer's ids are the servers' addresses. verl gives a loop no public way to it.
         servers = await self.server_manager._load_balancer.get_all_servers.remote()
         engines = [f"http://{address}" for address in servers]
+        if self.processor is not None:
+            task["raw_prompt"] = await asyncio.to_thread(_with_image_files, task["raw_prompt"])
         started = time.monotonic()
         traces = await self._agent.play(
             engines, task, sampling, rollout_id=f"{task['uid']}_{task['session_id']}"
         )
         # Step n samples from the weights that step n - 1 left.
-        return to_outputs(traces, task["global_steps"] - 1, time.monotonic() - started)
+        version, seconds = task["global_steps"] - 1, time.monotonic() - started
+        return await asyncio.to_thread(to_outputs, traces, version, seconds, self.processor)
 
 
-def to_outputs(traces: Sequence[Trace], version: int, seconds: float = 0) -> list[AgentLoopOutput]:
+def _with_image_files(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """verl's datasets hold Pillow images, and the service takes files' bytes."""
+    return [
+        message | {"content": [_as_file(part) for part in message["content"]]}
+        if isinstance(message.get("content"), list)
+        else message
+        for message in messages
+    ]
+
+
+def _as_file(part: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(part.get("image"), Image.Image):
+        return part
+    if part.get("bytes"):
+        return {"type": "image", "image": part["bytes"]}
+    part["image"].save(file := io.BytesIO(), "PNG")
+    return {"type": "image", "image": file.getvalue()}
+
+
+def to_outputs(
+    traces: Sequence[Trace], version: int, seconds: float = 0, processor: Any = None
+) -> list[AgentLoopOutput]:
     """One rollout's traces, sampled from the weights of step `version`."""
     # verl reads a rollout's advantage at its last row's first trained token, so each needs one.
-    return [_output(trace, version, seconds) for trace in rollout_rows(traces)]
+    return [_output(trace, version, seconds, processor) for trace in rollout_rows(traces)]
 
 
-def _output(trace: Trace, version: int, seconds: float) -> AgentLoopOutput:
+def _output(trace: Trace, version: int, seconds: float, processor: Any) -> AgentLoopOutput:
+    # Only as a check. verl takes images, not tensors, and would not compare their tokens with ours.
+    processor_inputs([trace], processor)
+    images = [decode(image.data) for image in trace.images]
     first = int(trace.loss_mask.argmax())
     return AgentLoopOutput(
         prompt_ids=trace.token_ids[:first].tolist(),
@@ -51,6 +82,8 @@ def _output(trace: Trace, version: int, seconds: float) -> AgentLoopOutput:
         response_mask=trace.loss_mask[first:].tolist(),
         response_logprobs=trace.logprobs[first:].tolist(),
         routed_experts=trace.routed_experts,
+        multi_modal_data={"images": images} if images else None,
+        mm_processor_kwargs={"images_kwargs": trace.image_options},
         reward_score=trace.reward,
         num_turns=trace.call_count,
         metrics={"generate_sequences": seconds},
@@ -90,5 +123,4 @@ def check_config(config: Any) -> None:
         ),
         "actor_rollout_ref.model.lora.merge=True, or HTTP requests sample the base model": not lora,
     }
-    if broken := [rule for rule, holds in rules.items() if not holds]:
-        raise SettingsMismatchError(f"Compacted rollouts need {'; '.join(broken)}.")
+    require(rules)

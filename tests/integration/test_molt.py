@@ -1,5 +1,7 @@
 """The recipe in molt's own engine, router, runner and advantages, on a real vLLM."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from tests.integration.test_real_vllm import ENVIRONMENT
 from tests.support.engine import ScriptedEngine, routing
 from tests.support.environments import environment
 from tests.support.forcing import TOLERANCE, worst_error
+from tests.support.images import SMOL_VLM, WHOLE, SeeingEngine, VisionModel
 from tests.support.models import SMOL, Model
 from tests.support.trainers import SERVER, outcome, recipe, vllm_packages
 
@@ -26,9 +29,14 @@ def step(tmp_path_factory):
     (folder / "my_agent.py").write_text(source)
     routed = "AgentRunner.agent = my_task.make_agent(routed_experts=True)"
     (folder / "moe.py").write_text(source + routed)
-    options = {"env": ENVIRONMENT | {"MODEL": SMOL}, "path": [vllm_packages()]}
-    with ScriptedEngine(Model(folder / "model", "qwen3"), experts=(3, 2)) as engine:
-        return outcome(python, "molt_job.py", folder, engine.url, **options)
+    (folder / "seeing.py").write_text(source + "AgentRunner.agent = my_task.seeing")
+    models = {"MODEL": SMOL, "VISION": json.dumps({"model": SMOL_VLM, "image_options": WHOLE})}
+    options = {"env": ENVIRONMENT | models, "path": [vllm_packages()]}
+    with (
+        ScriptedEngine(Model(folder / "model", "qwen3"), experts=(3, 2)) as moe,
+        SeeingEngine(VisionModel()) as seeing,
+    ):
+        return outcome(python, "molt_job.py", folder, moe.url, seeing.url, SMOL_VLM, **options)
 
 
 @pytest.mark.parametrize(
@@ -56,8 +64,19 @@ def test_logprobs_are_the_models_at_the_trainers_temperature(step):
         assert error < TOLERANCE
 
 
-def test_a_trace_that_molt_would_cut_an_image_and_top_k_logprobs_are_refused(step):
-    assert step["refused"] == [[[None, "runner_error"]]] * 3
+def test_what_molt_would_cut_or_lose_is_refused(step):
+    causes = [
+        "would cut it",
+        "top-k logprobs",
+        "2 images, and 1 reached",
+        "1 images, and 0 reached",
+    ]
+    for cause, refusal in zip(causes, step["refusals"], strict=True):
+        assert cause in refusal
+
+
+def test_each_row_has_the_pixels_of_its_own_images(step):
+    assert sorted(step["images"]) == [[["red"], 64]] * 3 + [[["red", "blue"], 128]]
 
 
 def test_routed_experts_lie_at_their_tokens(step):

@@ -2,15 +2,17 @@
 
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from transformers import AutoConfig
+from tokenizers import AddedToken
+from transformers import AutoConfig, Qwen2VLConfig
 
 from tests.support.engine import ScriptedEngine, routing
-from tests.support.environments import environment
+from tests.support.environments import environment, programs
 from tests.support.models import SMOL, Model
-from tests.support.trainers import SERVER, outcome, recipe
+from tests.support.trainers import SERVER, outcome, overrides, recipe
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -39,20 +41,58 @@ WRONG = [
 ]
 
 
+# A screen is then 2 by 2 tokens, and not 4 by 4.
+SHRUNK = {"size": {"shortest_edge": 56 * 56, "longest_edge": 56 * 56}}
+
+
+class QwenEngine(ScriptedEngine):
+    async def _sample(self, say, prompt, settings, body):
+        pad = self.model.id("<|image_pad|>")
+        prompt = [one for token in prompt for one in [token] * (4 if token == pad else 1)]
+        say = replace(say, spoil=lambda reply: reply.update(prompt_token_ids=prompt))
+        return await super()._sample(say, prompt, settings, body)
+
+
+def vision_model(folder):
+    """Qwen2-VL's processor and config, on a small tokenizer. verl cannot load SmolVLM's."""
+    names = ["image_pad", "video_pad", "vision_start", "vision_end"]
+    markers = [AddedToken(f"<|{name}|>", special=True, normalized=False) for name in names]
+    model = Model(folder, "qwen2_5_vl", markers=markers)
+    Qwen2VLConfig(architectures=["Qwen2VLForConditionalGeneration"]).save_pretrained(folder)
+    kinds = {"processor_class": "Qwen2VLProcessor", "image_processor_type": "Qwen2VLImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(kinds))
+    return model
+
+
 @pytest.fixture(scope="module")
 def step(tmp_path_factory):
     python = environment("verl", [*PACKAGES, *SERVER]) / "python"
+    # Qwen's processor needs torchvision, and PyPI's needs a CUDA torch.
+    wanted = "--no-deps", "torchvision=0.28.0=cpu_py311*", "libstdcxx", "libgcc"
+    libraries = programs("torchvision", *wanted).with_name("lib")
     folder = tmp_path_factory.mktemp("verl")
-    model = Model(folder / "model", "qwen3")
+    model, vision = Model(folder / "model", "qwen3"), vision_model(folder / "vision")
     AutoConfig.from_pretrained(SMOL).save_pretrained(model.folder)
-    (folder / "agent_loops.yaml").write_text(*recipe("verl.md", "yaml"))
-    overrides = [word for word in recipe("verl.md", "sh")[-1].split() if "=" in word]
-    with ScriptedEngine(model, experts=(3, 2)) as engine:
-        address = engine.url.removeprefix("http://")
-        asked = json.dumps({"overrides": overrides + SMALL, "wrong": WRONG, "address": address})
-        env = os.environ | {"MODEL": str(model.folder)}
-        found = outcome(python, "verl_job.py", folder, asked, env=env)
-    return found | {"log": engine.log}
+    (loops,) = recipe("verl.md", "yaml")
+    (folder / "agent_loops.yaml").write_text(loops)
+    (folder / "seeing.yaml").write_text(loops.replace("my_task:agent", "my_task:seeing"))
+    base = [*overrides("verl.md"), *SMALL]
+    seeing = [
+        f"actor_rollout_ref.model.path={vision.folder}",
+        "actor_rollout_ref.rollout.agent.agent_loop_config_path=seeing.yaml",
+        "actor_rollout_ref.rollout.enable_rollout_routing_replay=False",
+    ]
+    env = os.environ | {
+        "MODEL": str(model.folder),
+        "VISION": json.dumps({"model": str(vision.folder), "image_options": SHRUNK}),
+        "LD_LIBRARY_PATH": str(libraries),
+    }
+    with ScriptedEngine(model, experts=(3, 2)) as engine, QwenEngine(vision) as qwen:
+        asked = {"overrides": base, "address": f"127.0.0.1:{engine.port}", "wrong": WRONG}
+        asked |= {"seeing": base + seeing, "seeing_address": f"127.0.0.1:{qwen.port}"}
+        path = [libraries / "python3.11/site-packages"]
+        found = outcome(python, "verl_job.py", folder, json.dumps(asked), env=env, path=path)
+    return found | {"log": engine.log, "image_pad": vision.id("<|image_pad|>")}
 
 
 def real(step):
@@ -86,6 +126,17 @@ def test_routed_experts_lie_at_their_tokens(step):
     for row in real(step):
         assert np.shape(row["routed_experts"]) == (len(row["input_ids"]), 3, 2)
         assert row["routed_experts"][:-1] == routing(row["input_ids"][:-1], 3, 2).tolist()
+
+
+def test_each_row_has_its_own_images_at_the_size_that_was_sampled(step):
+    assert sorted(row["colours"] for row in step["images"]) == [["red"]] * 3 + [["red", "blue"]]
+    for row in step["images"]:
+        assert row["grids"] == [[1, 4, 4]] * len(row["colours"])
+        places = np.flatnonzero(np.equal(row["input_ids"], step["image_pad"])).reshape(-1, 4)
+        assert len(places) == len(row["colours"])
+        for place in places:
+            square = np.array(row["position_ids"])[2:, place]
+            assert (square - square.min()).tolist() == [[0, 0, 1, 1], [0, 1, 0, 1]]
 
 
 def test_settings_that_would_train_wrongly_are_refused_by_name(step):

@@ -29,8 +29,13 @@ def recipe(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
+def overrides(page):
+    """The settings in the page's first command."""
+    return [word for word in recipe(page, "sh")[0].split() if "=" in word]
+
+
 @contextmanager
-def job(python, name, folder, *arguments, env=os.environ, path=()):
+def job(python, name, folder, *arguments, env=os.environ, path=(), pass_fds=()):
     # Without this file Ray asks cloud metadata addresses where it is.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     private = {
@@ -40,11 +45,13 @@ def job(python, name, folder, *arguments, env=os.environ, path=()):
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "PYTHONPATH": os.pathsep.join(map(str, [ROOT, JOBS, *path])),
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "WANDB_MODE": "disabled",
         "OMP_NUM_THREADS": "1",
     }
     command = [python, JOBS / name, *map(str, arguments)]
     options = {"cwd": folder, "env": {**env, **private}, "stdout": 2, "start_new_session": True}
-    with subprocess.Popen(command, **options) as process:
+    with subprocess.Popen(command, pass_fds=pass_fds, **options) as process:
         try:
             yield process
         finally:

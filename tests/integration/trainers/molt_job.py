@@ -7,13 +7,19 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace as Args
 
+import my_task
 import ray
 from molt.trainer.rollout.experience_maker import RemoteExperienceMaker
 from molt.trainer.rollout.router import AgentRunnerActor, VllmRouterActor
 from molt.trainer.vllm.vllm_engine import RolloutRayActor
+from molt.utils.vlm_utils import merge_mm_train_inputs
 from vllm import SamplingParams
 
+from compaction import CompactionError
+
 PROMPT = [{"role": "user", "content": "Name a fruit."}]
+MARKED = [{"role": "user", "content": "<image>What is this?"}]
+RED = my_task.screen("red")
 FIELDS = ["sequences", "action_mask", "rollout_log_probs", "advantages", "routed_experts"]
 
 
@@ -31,9 +37,29 @@ async def start_router():
     return await asyncio.to_thread(router.ready)
 
 
-def play(runner, size=2, max_length=512, images=None, logprobs=1):
+def asking(prompt=PROMPT, images=None, max_length=512, logprobs=1):
     sampling = SamplingParams(temperature=0.7, top_k=-1, max_tokens=None, logprobs=logprobs)
-    return runner.run_group(PROMPT, "", images, sampling, max_length, size)
+    row = {"prompt": prompt, "label": "", "images": images}
+    return row | {"sampling_params": sampling, "max_length": max_length}
+
+
+def play(actor, **row):
+    return actor.run_group(**asking(**row), n_samples=2)
+
+
+async def refusal(actor, **row):
+    """Asks the runner itself, as the actor only prints the cause."""
+    try:
+        await actor._runner.execute(
+            **asking(**row), hf_tokenizer=actor._tokenizer, llm_engine=actor._client
+        )
+    except CompactionError as error:
+        return str(error)
+
+
+def images(experience):
+    pixels = merge_mm_train_inputs(experience.mm_train_inputs, "cpu")["pixel_values"]
+    return my_task.colours(pixels[0]), int(experience.info["image_tokens"])
 
 
 def rows(played, estimator="dr_grpo"):
@@ -52,18 +78,25 @@ def rows(played, estimator="dr_grpo"):
     ]
 
 
-async def main(scripted):
-    runner = AgentRunnerActor.__ray_actor_class__("my_agent.py", await start_router())
-    played = await play(runner)
+async def main(moe, seeing, vision_model):
+    make_actor = AgentRunnerActor.__ray_actor_class__
+    played = await play(make_actor("my_agent.py", await start_router()))
     estimators = ["dr_grpo", "reinforce_baseline", "grpo", "rloo", "flash_reinforce"]
     found = {estimator: rows(played, estimator) for estimator in estimators}
-    wrongs = [{"max_length": 20}, {"images": ["a.png"]}, {"logprobs": 5}]
-    found["refused"] = [await play(runner, 1, **wrong) for wrong in wrongs]
-    found["routed"] = rows(await play(AgentRunnerActor.__ray_actor_class__("moe.py", scripted)))
+    found["routed"] = rows(await play(make_actor("moe.py", moe)))
+    actor = make_actor("seeing.py", seeing, model_path=vision_model)
+    played = await play(actor, prompt=MARKED, images=[RED])
+    found["images"] = [images(experience.reload()) for experience, _ in played]
+    found["refusals"] = [
+        await refusal(actor, max_length=10),
+        await refusal(actor, logprobs=5),
+        await refusal(actor, prompt=MARKED, images=[RED, RED]),
+        await refusal(actor, prompt=MARKED, images=[b"corrupt"]),
+    ]
     Path("outcome.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
     ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=2**27)
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(*sys.argv[1:]))
     ray.shutdown()
