@@ -143,9 +143,9 @@ def check_nothing_dropped(episode):
 @pytest.fixture(
     scope="module", params=[("qwen3", 2**30), ("nemotron_3_nano", 1)], ids=["warm", "cold"]
 )
-def served(request, models, tmp_path_factory):
+def served(request, models, new_store):
     """With a cache of one byte, every call loads its parent from the store."""
-    (template, cache_bytes), store = request.param, tmp_path_factory.mktemp("store") / "a.db"
+    (template, cache_bytes), store = request.param, new_store()
     with (
         ScriptedEngine(models(template)) as engine,
         running(engine.model, engine, store, limits={"cache_bytes": cache_bytes}) as stack,

@@ -33,51 +33,56 @@ class Cache:
         self._items: LRUCache[Hashable, tuple[Any, int]] = LRUCache(most_bytes, lambda i: i[1])
 
     async def settings(self, row: Row) -> pb.RolloutSettings:
-        settings: pb.RolloutSettings | None = self._get(row.key)
+        settings: pb.RolloutSettings | None = self._get(row.identity)
         if settings is None:
             settings = await self._db.read(rollouts.settings, row)
             self._pins.require_same(settings)
-            self._put(row.key, settings, settings.ByteSize() + _OVERHEAD)
+            self._put(row.identity, settings, settings.ByteSize() + _OVERHEAD)
         return settings
 
     async def chat(self, row: Row, settings: pb.RolloutSettings, tools_json: str | None) -> Chat:
-        chat: Chat | None = self._get((row.key, tools_json))
+        chat: Chat | None = self._get((row.identity, tools_json))
         if chat is None:
             chat = await asyncio.to_thread(self._pins.chat, settings, tools_json)
             size = _PARSED * (settings.ByteSize() + len(tools_json or "")) + _OVERHEAD
-            self._put((row.key, tools_json), chat, size)
+            self._put((row.identity, tools_json), chat, size)
         return chat
 
-    async def context(self, row: Row, number: int) -> Context:
-        context: Context | None = self._get((row.key, number))
+    async def context(self, row: Row, number: int, nonce: int | None) -> Context:
+        held: tuple[int, Context] | None = self._get((row.identity, number))
+        context = held[1] if held and held[0] == nonce else None
         (self._metrics.misses if context is None else self._metrics.hits).inc()
         if context is None:
             context = await self._db.read(_load_context, row, number)
-            self._put((row.key, number), context, context.memory_bytes)
+            self._put((row.identity, number), (nonce, context), context.memory_bytes)
         return context
 
     async def weight(self, row: Row, number: int) -> int:
         """Without loading the context."""
-        if context := self._get((row.key, number)):
+        if held := self._get((row.identity, number)):
+            _, context = held
             return gate.weight(context.tokens.length, context.progress)
         record = await self._db.read(calls.record, row, number)
         usage = record.call.usage
         return gate.weight(usage.prompt_tokens + usage.sampled_tokens, record.progress)
 
     async def image(self, row: Row, digest: bytes) -> bytes:
-        data: bytes | None = self._get((row.key, digest))
+        data: bytes | None = self._get((row.identity, digest))
         if data is None:
             data = await self._db.read(images.data, row, digest)
-            self._put((row.key, digest), data, len(data))
+            self._put((row.identity, digest), data, len(data))
         return data
 
-    def advance(self, row: Row, parent: int | None, number: int, context: Context) -> None:
+    def advance(
+        self, row: Row, parent: int | None, number: int, nonce: int, context: Context
+    ) -> None:
         if parent:
-            self._items.pop((row.key, parent), None)
-        self._put((row.key, number), context, context.memory_bytes)
+            self._items.pop((row.identity, parent), None)
+        self._put((row.identity, number), (nonce, context), context.memory_bytes)
 
     def forget(self, row: Row, numbers: Sequence[int]) -> None:
-        for key in (row.key, (row.key, None), *((row.key, number) for number in numbers)):
+        own = row.identity
+        for key in (own, (own, None), *((own, number) for number in numbers)):
             self._items.pop(key, None)
 
     def _get(self, key: Hashable) -> Any:

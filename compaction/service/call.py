@@ -1,6 +1,7 @@
 """One request: load parent -> strategy -> tokens -> engine -> check -> commit -> reply."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -64,10 +65,10 @@ async def _make(
     call = await _Call.load(parts, request, place, over)
     action = await call.run()
     made = [*(call.compactor.summary.made if call.compactor.summary else ()), action]
-    records = [one.record for one in made]
+    records, nonce = [one.record for one in made], secrets.randbits(63)
 
     def commit(db: Connection) -> int:
-        number = calls.commit(db, place, request, digest, records, parts.limits)
+        number = calls.commit(db, place, request, digest, records, parts.limits, nonce)
         stored_images.add(db, row, call.files)
         if over:
             over.match.record(db, row, number, action.record.call.reply)
@@ -76,7 +77,7 @@ async def _make(
     number = await parts.db.write(commit)
     # A child takes its parent's place, unless it is a branch: then more may come.
     forked = action.record.call.boundary.kind == pb.BOUNDARY_KIND_BRANCH
-    parts.cache.advance(row, None if forked else place.parent, number, action.context)
+    parts.cache.advance(row, None if forked else place.parent, number, nonce, action.context)
     for record in records:
         parts.metrics.count(record.call)
     parts.metrics.service_seconds.observe(time.monotonic() - began - sum(m.seconds for m in made))
@@ -119,7 +120,9 @@ class _Call:
         if request.parent_call_id and place.parent is None:
             raise calls.missing(row, request.parent_call_id)
         settings = await parts.cache.settings(row)
-        parent = await parts.cache.context(row, place.parent) if place.parent else Context()
+        parent = Context()
+        if place.parent:
+            parent = await parts.cache.context(row, place.parent, place.parent_nonce)
         request, files = await images.detach(parts, row, request)
         known = (parts, request, row, settings, parent)
         return cls(*known, Compactor(*known), over, files)

@@ -1,6 +1,5 @@
 """Queries on the tree of calls."""
 
-import secrets
 import time
 from bisect import bisect
 from collections.abc import Sequence
@@ -60,6 +59,7 @@ def commit(
     request_hash: bytes,
     records: Sequence[pb.CallRecord],
     limits: Limits,
+    nonce: int,
 ) -> int:
     """Adds a request's calls, its summaries and then its action, and returns the last number."""
     row = rollouts.refresh(db, place.rollout, LOCK)
@@ -68,7 +68,6 @@ def commit(
         if now[1:] != place[1:]:
             raise RacedError
     require_room(row, limits, len(records))
-    nonce = secrets.randbits(63)
     numbers = {request.parent_call_id: place.parent or 0}
     for number, record in enumerate(records, row.calls + 1):
         parent = numbers[record.call.parent_call_id]

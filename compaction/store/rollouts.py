@@ -30,6 +30,11 @@ class Row(NamedTuple):
     calls: int
     finished_at: float | None
 
+    @property
+    def identity(self) -> tuple[int, float]:
+        """A database that has lost its latest commits gives a key out again."""
+        return self.key, self.started_at
+
     def require_clock(self, clock: float) -> None:
         """A deleted rollout's id can be used again, and its old worker may still be alive."""
         if clock and clock != self.started_at:
@@ -97,7 +102,7 @@ def find(db: Connection, rollout_id: str, lock: str = "") -> Row:
 def refresh(db: Connection, row: Row, lock: str = "") -> Row:
     """The row as it is now. Its id may have been deleted and used again since."""
     fresh = find(db, row.rollout_id, lock)
-    if (fresh.key, fresh.started_at) != (row.key, row.started_at):
+    if fresh.identity != row.identity:
         raise missing(row.rollout_id)
     return fresh
 

@@ -68,7 +68,7 @@ MIGRATIONS = [
 
     -- number counts a rollout's calls from 1 in commit order; parent is 0 on a first call.
     -- whole: the record holds its whole prompt. continues: it is in its parent's trace.
-    -- nonce is random: a database that lost its latest commits gives keys and numbers out again.
+    -- nonce is random: a database that lost its latest commits gives numbers out again.
     CREATE TABLE calls (
         rollout INTEGER NOT NULL REFERENCES rollouts ON DELETE CASCADE,
         number INTEGER NOT NULL,

@@ -249,3 +249,29 @@ def test_a_call_that_one_replica_failed_and_a_cut_off_one_commits_is_not_trained
         client.resume_rollout("d").finish()
         trained = [engine.model.decode(t.token_ids[t.loss_mask == 1]) for t in client.list_traces()]
     assert "".join(trained) == "A<|im_end|>B<|im_end|>"
+
+
+def test_after_the_database_loses_commits_no_replica_goes_on_from_what_it_lost(
+    engine, postgres, threads
+):
+    """As after a restore, or a failover to a standby that was behind."""
+    with two_replicas(engine, postgres.database()) as (a, b, store), Client(a.address) as client:
+        kept, waiting = map(client.start_rollout, ["kept", "waiting"])
+        backup = postgres.dump(store)
+        engine.say("LOST<|im_end|>", "LOST<|im_end|>", "LOST<|im_end|>")
+        for rollout in (kept, waiting, client.start_rollout("lost", sampling={"max_tokens": 7})):
+            rollout.generate([user("U")])
+        slow = held(a)
+        call = threads.submit(waiting.generate, [user("V")])
+        assert slow.started.wait(10)
+
+        postgres.restore(store, backup)
+        for name in ("kept", "waiting"):
+            b.client.resume_rollout(name).generate([user("U")], call_id="c1")
+        slow.hold.set()
+        call.result()
+        assert "LOST" not in engine.prompt()
+        kept.generate([user("V")])
+        assert "LOST" not in engine.prompt()
+        client.start_rollout("new", sampling={"max_tokens": 9}).generate([user("U")])
+        assert engine.log[-1].settings["max_tokens"] == 9

@@ -42,7 +42,9 @@ class Postgres:
         (self.folder / "password").write_text(PASSWORD)
         options = ["-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8"]
         command = [self.bin / "initdb", "-D", "data", "--no-sync", "--no-locale", *options]
-        subprocess.run([*self._as, *command], check=True, stdout=subprocess.DEVNULL, cwd=self.folder)
+        subprocess.run(
+            [*self._as, *command], check=True, stdout=subprocess.DEVNULL, cwd=self.folder
+        )
         self.start()
         return self
 
