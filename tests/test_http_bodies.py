@@ -67,6 +67,8 @@ BAD = {
     "deep arguments": called(nested(300)),
     "arguments are a list": called(b"[1]"),
     "wide arguments": called(b'{"a":[%b0]}' % (b"0," * 250_000)),
+    "wide field": body(more=b',"system":[%b0],"tools":[%b0]' % ((b"0," * 150_000,) * 2)),
+    "too much new text": body(b",".join([b'{"role":"user","content":"%b"}' % PADDING] * 17)),
     "large and cut": body(HELLO + PADDING)[:-1],
     "large with a stray comma": body(HELLO + b"," + PADDING),
     "large with two lists": body(HELLO + PADDING, b',"messages":[%b]' % HELLO),

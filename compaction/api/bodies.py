@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from compaction.api.splitting import split
+from compaction.core.echoes import require_few_values
 from compaction.core.errors import InvalidRequestError, LimitExceededError
 
 # Up to this, one call of the parser is over in a few milliseconds, whatever the body holds.
@@ -39,7 +40,10 @@ class Fields:
 
     def take(self, name: str, kind: Any) -> Any:
         """None if the field is missing or null."""
-        return _decode(self._left.pop(name, b"null"), kind | None, name)
+        raw = self._left.pop(name, b"null")
+        if name != "messages":
+            require_few_values(str(raw, "latin-1"), name[:64])
+        return _decode(raw, kind | None, name[:64])
 
     def given(self, kinds: Mapping[str, Any]) -> dict[str, Any]:
         values = {name: self.take(name, kinds[name]) for name in kinds.keys() & self._left.keys()}
@@ -56,7 +60,7 @@ class Fields:
         """`harmless` fields never change a reply, and `neutral` ones do not at those values."""
         for name in [name for name in self._left if name not in harmless]:
             allowed = neutral.get(name, [])
-            if _decode(self._left[name], Any, name[:64]) not in [None, *allowed]:
+            if self.take(name, Any) not in [None, *allowed]:
                 only = f" other than {msgspec.json.encode(allowed[0]).decode()}" if allowed else ""
                 raise InvalidRequestError(
                     f"This service cannot honour `{name[:64]}`{only}, and ignoring it could "

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from compaction.core.echoes import MOST_VALUES
 from compaction.core.errors import LimitExceededError
 
-_PIECE_BYTES, _MOST_MESSAGES, _BODY_VALUES = 16 * 2**20, 250_000, 4_000_000
+_PIECE_BYTES, _MOST_MESSAGES, _BODY_VALUES = 16 * 2**20, 100_000, 4_000_000
 _STRIDE = 2**18
 _QUOTE = ord('"')
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))

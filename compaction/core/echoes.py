@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import msgspec
 
@@ -39,9 +39,16 @@ class Said(msgspec.Struct, array_like=True, gc=False):
     @property
     def size(self) -> int:
         """In characters, without images."""
-        return len(self.content) + len(self.reasoning) + sum(len(c[2]) for c in self.tool_calls)
+        texts = (self.role, self.content, self.reasoning, self.tool_call_id, self.name)
+        return sum(map(len, chain(texts, *self.tool_calls)))
 
-    def message(self) -> pb.Message:
+    def message(self, files: dict[bytes, bytes]) -> pb.Message:
+        """It names its images by their digests, and adds them to `files`."""
+        images = []
+        for offset, text in self.images:
+            data = _file(text)
+            images.append(pb.Image(offset=offset, digest=sha256(data).digest()))
+            files[images[-1].digest] = data
         return pb.Message(
             role=self.role,
             content=self.content,
@@ -49,12 +56,14 @@ class Said(msgspec.Struct, array_like=True, gc=False):
             tool_calls=[pb.ToolCall(id=i, name=n, arguments_json=a) for i, n, a in self.tool_calls],
             tool_call_id=self.tool_call_id,
             name=self.name,
-            images=[pb.Image(offset=offset, data=_file(text)) for offset, text in self.images],
+            images=images,
         )
 
 
 def _file(text: str) -> bytes:
     """In pieces, between which other threads can run."""
+    if not text:
+        raise InvalidRequestError("An image needs its data.")
     pieces = (text[at : at + _BASE64_PIECE] for at in range(0, len(text), _BASE64_PIECE))
     try:
         return b"".join(base64.b64decode(piece, validate=True) for piece in pieces)
@@ -84,9 +93,14 @@ _ENCODER = msgspec.json.Encoder(order="sorted")
 _pack = msgspec.msgpack.Encoder().encode
 
 
+def require_few_values(json_text: str, what: str) -> None:
+    """By a count that needs no parsing, and so takes in the commas and brackets of strings."""
+    if len(json_text) > MOST_VALUES and sum(map(json_text.count, ",[{")) > MOST_VALUES:
+        raise LimitExceededError(f"{what}: more than {MOST_VALUES} commas and brackets.")
+
+
 def canonical(json_text: str) -> bytes:
-    if len(json_text) > MOST_VALUES and sum(map(json_text.count, ",[{")) > 2 * MOST_VALUES:
-        raise LimitExceededError("The tools, or a tool call's arguments, hold too many values.")
+    require_few_values(json_text, "The tools, or a tool call's arguments")
     try:
         return _ENCODER.encode(_DECODER.decode(json_text))
     except (msgspec.DecodeError, RecursionError):

@@ -34,6 +34,8 @@ _INLINE_BYTES, _INLINE_MESSAGES = 32 * 1024, 32
 class OverHttp(NamedTuple):
     match: Match
     overridden: Sequence[str]
+    # The images of the new messages, which would make the request slow to copy and measure.
+    files: Files
 
 
 async def make_call(
@@ -123,7 +125,7 @@ class _Call:
         parent = Context()
         if place.parent:
             parent = await parts.cache.context(row, place.parent, place.parent_nonce)
-        request, files = await images.detach(parts, row, request)
+        request, files = await images.detach(parts, row, request, over.files if over else {})
         known = (parts, request, row, settings, parent)
         return cls(*known, Compactor(*known), over, files)
 

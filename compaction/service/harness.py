@@ -10,19 +10,27 @@ from typing import Any
 
 from compaction import v1 as pb
 from compaction.core import echoes, keys
-from compaction.core.errors import InvalidRequestError, NotFoundError, UnauthenticatedError
+from compaction.core.errors import (
+    ContextOverflowError,
+    InvalidRequestError,
+    NotFoundError,
+    UnauthenticatedError,
+)
 from compaction.core.flags import KEEPS_HISTORY, reject_history_flags
+from compaction.core.limits import Limits
 from compaction.core.tree import HTTP_SUFFIX
 from compaction.service import checks, matcher
 from compaction.service.call import OverHttp, count_tokens, make_call
 from compaction.service.deliveries import Deliveries
 from compaction.service.flights import Flights
-from compaction.service.generation import Parts
+from compaction.service.generation import Files, Parts
 from compaction.store import rollouts
 from compaction.store.rollouts import Row
 
 # More than this would hold the event loop up.
 _INLINE_BYTES, _INLINE_MESSAGES = 64 * 1024, 64
+# About the longest trace, and the most that protobuf copies without stalling other requests.
+_NEW_CHARACTERS = 2**24
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,6 @@ class Harnesses:
             raise InvalidRequestError("The request has no messages.")
         found = await self._match(row, ask, settings)
         new = ask.history.messages[found.first :]
-        limits.check("call_messages", len(new), "New messages in the call")
         request = pb.CompactAndGenerateRequest(
             rollout_id=row.rollout_id,
             clock=row.started_at,
@@ -118,16 +125,11 @@ class Harnesses:
         if found.replaces or (ask.tools_json is not None and not found.parent_call_id):
             request.tools_json = found.asked.tools_json
 
-        def fill() -> None:
-            request.messages.extend(said.message() for said in new)
-            checks.check_contents(request, limits, found.first)
-
-        small = len(new) <= _INLINE_MESSAGES and sum(said.size for said in new) <= _INLINE_BYTES
-        if small and not any(said.images for said in new):
-            fill()
-        else:
-            await asyncio.to_thread(fill)
-        return request, OverHttp(found, overridden(ask, settings.sampling))
+        small = len(new) <= _INLINE_MESSAGES and not any(said.images for said in new)
+        fill = partial(_fill, request, new, found.first, limits)
+        inline = small and sum(said.size for said in new) <= _INLINE_BYTES
+        files = fill() if inline else await asyncio.to_thread(fill)
+        return request, OverHttp(found, overridden(ask, settings.sampling), files)
 
     async def _match(self, row: Row, ask: Ask, settings: pb.RolloutSettings) -> matcher.Match:
         tools = settings.tools_json if ask.tools_json is None else ask.tools_json
@@ -135,6 +137,20 @@ class Harnesses:
         asked = await asyncio.to_thread(make) if len(tools) > _INLINE_BYTES else make()
         found = await self._parts.db.peek(matcher.match_append, row, asked)
         return found or await self._parts.db.read(matcher.match, row, asked)
+
+
+def _fill(
+    request: pb.CompactAndGenerateRequest, new: Sequence[echoes.Said], first: int, limits: Limits
+) -> Files:
+    """Gives the request its messages, checks it, and returns their images."""
+    limits.check("call_messages", len(new), "New messages in the call")
+    if sum(said.size for said in new) > _NEW_CHARACTERS:
+        raise ContextOverflowError(f"The new messages have more than {_NEW_CHARACTERS} characters.")
+    files: dict[bytes, bytes] = {}
+    request.messages.extend(said.message(files) for said in new)
+    checks.check_contents(request, limits, first)
+    limits.check("image_bytes", max(map(len, files.values()), default=0), "Bytes in an image")
+    return files
 
 
 def _check_options(given: Mapping[str, Any], pinned: Mapping[str, Any]) -> None:

@@ -23,14 +23,14 @@ _WORKERS = ThreadPoolExecutor(4, "images")
 
 
 async def detach(
-    parts: Parts, row: Row, request: pb.CompactAndGenerateRequest
+    parts: Parts, row: Row, request: pb.CompactAndGenerateRequest, beside: Files
 ) -> tuple[pb.CompactAndGenerateRequest, Files]:
-    """The request with digests in place of files, and the files."""
+    """The request with digests in place of files, and the files, which may come `beside` it."""
     if not any(message.images for message in request.messages):
         return request, {}
     request, files = await _work(lambda: _by_digest(request))
     for digest in [digest for digest, data in files.items() if not data]:
-        files[digest] = await parts.cache.image(row, digest)
+        files[digest] = beside.get(digest) or await parts.cache.image(row, digest)
     return request, files
 
 
