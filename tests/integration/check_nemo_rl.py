@@ -45,7 +45,9 @@ def steps(tmp_path_factory):
     (folder / "compacted.py").write_text(*recipe("nemo-rl.md", "python"))
     with (
         worker(folder, model=SMOL) as text,
-        worker(folder, model=SMOL_VLM, mm_processor_kwargs=WHOLE, limit_mm_per_prompt={"image": 2}) as seeing,
+        worker(
+            folder, model=SMOL_VLM, mm_processor_kwargs=WHOLE, limit_mm_per_prompt={"image": 2}
+        ) as seeing,
         ScriptedEngine(Model(folder / "model", "qwen3"), experts=(3, 2)) as routed,
     ):
         agent, replay = {"model": SMOL}, [*base, "++policy.router_replay.enabled=true"]
