@@ -162,7 +162,13 @@ def _again(before: Prompt, after: Prompt, boundary: pb.Boundary) -> int:
     """What a compaction makes an engine with a prefix cache prefill, beyond the new messages."""
     if boundary.kind != pb.BOUNDARY_KIND_COMPACTION:
         return 0
-    size = min(before.length, boundary.tokens_after)
-    differs = np.array(before.ids()[:size]) != np.array(after.ids()[:size])
-    cached = int(differs.argmax()) if differs.any() else size
+    cached = min(_shared(before, after), boundary.tokens_after)
     return max(boundary.tokens_after - cached - (boundary.tokens_before - before.length), 0)
+
+
+def _shared(one: Prompt, other: Prompt) -> int:
+    """How many ids they begin with alike. Their text is compared, to save decoding it."""
+    first, second = (b"".join((*prompt.chunks, b",")) for prompt in (one, other))
+    size = min(len(first), len(second))
+    differs = np.frombuffer(first, np.uint8, size) != np.frombuffer(second, np.uint8, size)
+    return first.count(b",", 0, int(differs.argmax()) if differs.any() else size)
