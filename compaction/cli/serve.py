@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import logging
 import signal
@@ -42,5 +43,7 @@ async def _serve(config: pb.ServerConfig) -> None:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with suppress(asyncio.CancelledError):
         async with serving(config) as address:
+            # A full collection holds the event loop, and most of it would go on imported modules.
+            gc.freeze()
             print(f"Serving {config.model} on {address}", flush=True)
             await asyncio.Event().wait()
