@@ -84,7 +84,8 @@ def _show_ratios(cpu, points):
         for peer, ours in pairs
         if ours in cpu and NAMES[peer] in cpu
     ]
-    table("A peer's CPU over ours", ["ours", "peer", *points], rows)
+    if rows:
+        table("A peer's CPU over ours", ["ours", "peer", *points], rows)
 
 
 def _show_latency(alone):
