@@ -11,11 +11,14 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from itertools import groupby
 
+import pytest
+
 from compaction import Client
 from tests.support import fleet
 from tests.support.commands import command
 from tests.support.engine import ScriptedEngine
 from tests.support.models import ROOT
+from tests.support.postgres import Postgres
 from tests.support.stack import free_port, wait_until
 
 SERVER = ("server", 0)
@@ -24,9 +27,18 @@ TRAINERS = [("trainer", rank) for rank in range(fleet.RANKS)]
 VICTIMS = [SERVER] * 5 + WORKERS * 3 + TRAINERS * 3
 
 
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    if request.param == "sqlite":
+        yield tmp_path / "a.db"
+    else:
+        with Postgres() as server:
+            yield server.database()
+
+
 class Processes:
-    def __init__(self, engine, folder, stack):
-        self.engine, self.folder, self.stack = engine, folder, stack
+    def __init__(self, engine, store, folder, stack):
+        self.engine, self.store, self.folder, self.stack = engine, store, folder, stack
         self.port, self.running = free_port(), {}
         self.address = f"127.0.0.1:{self.port}"
 
@@ -34,8 +46,7 @@ class Processes:
         words = ["tests.support.fleet", *who, self.address, self.folder]
         if who == SERVER:
             words = ["compaction", "serve", "--model", self.engine.model.folder]
-            words += ["--engine", self.engine.url, "--store", self.folder / "a.db"]
-            words += ["--port", self.port]
+            words += ["--engine", self.engine.url, "--store", self.store, "--port", self.port]
         env = os.environ | {"COMPACTION_LIMITS": json.dumps({"idle_seconds": idle_seconds})}
         process = subprocess.Popen([sys.executable, "-m", *map(str, words)], cwd=ROOT, env=env)
         self.running[who] = self.stack.enter_context(process)
@@ -74,10 +85,10 @@ def wreak_havoc(processes, chance):
 
 
 def test_a_trainer_that_saves_its_cursor_consumes_every_group_exactly_once(
-    models, tmp_path, capsys
+    models, store, tmp_path, capsys
 ):
     with ScriptedEngine(models("qwen3")) as engine, ExitStack() as stack:
-        processes = Processes(engine, tmp_path, stack)
+        processes = Processes(engine, store, tmp_path, stack)
         wreak_havoc(processes, random.Random(0))
         processes.start(SERVER, idle_seconds=0.5)
         client = stack.enter_context(Client(processes.address))
