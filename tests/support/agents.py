@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import anthropic
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.stack import TOOLS, result, system, user
 
@@ -64,7 +65,7 @@ class OpenAIAgent(Agent):
 
     def ask(self, **fields):
         if self.stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             chunks = self.create(stream=True, stream_options={"include_usage": True}, **fields)
             for chunk in chunks.parse():
                 state.handle_chunk(chunk)
