@@ -1,9 +1,9 @@
 # Gym's stock agent and weather task, with each episode recorded as a rollout.
 compaction_address: 127.0.0.1:50051
 
-# Without these, Gym's agents do not say which episode a model call belongs to.
+# Without this, Gym's agents do not say which episode a model call belongs to. It needs an
+# absolute model_call_capture_dir on the command line.
 observability_enabled: true
-model_call_capture_dir: ${oc.env:PWD}/results/model_calls
 
 policy_model:
   responses_api_models:

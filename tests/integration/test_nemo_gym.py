@@ -34,11 +34,12 @@ def collect(address, folder):
     for server in SERVERS:  # Gym would install an environment for each.
         (folder / server).mkdir(parents=True)
         (folder / server / ".venv").symlink_to(tools.parent)
-    port, env = free_port(), os.environ | {"PWD": str(folder), "WANDB_MODE": "disabled"}
+    port, env = free_port(), os.environ | {"WANDB_MODE": "disabled"}
     env["RAY_ADDRESS"] = "local"  # Otherwise Gym joins any cluster that this machine has started.
     common = ["--search-dir", EXAMPLE, "--config", EXAMPLE / "weather.yaml"]
     common += [f"++head_server={{host:127.0.0.1,port:{port}}}", f"++compaction_address='{address}'"]
     common += [f"++uv_venv_dir={folder}", "++skip_venv_if_present=true"]
+    common += [f"++model_call_capture_dir={folder / 'calls'}"]
     run = ["eval", "run", "--no-serve", "--agent", "weather_agent", "--num-repeats", 2]
     run += ["--input", EXAMPLE / "tasks.jsonl", "--output", "out.jsonl", "--concurrency", 1]
 
