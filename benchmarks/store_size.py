@@ -18,11 +18,11 @@ from tests.support.postgres import Postgres, connect
 from tests.support.stack import user
 
 SIZES, CALLS, GROUP_SIZE, BATCH, AT_ONCE = (10_000, 1_000_000), 10, 8, 48, 4
-# Copies of rollout 1, with all of its calls, in groups of their own and spread over twenty runs.
+# Copies of rollout 1, with all of its calls, in groups of their own and in one run.
 COPIES = """
     CREATE TEMP TABLE copies AS WITH RECURSIVE ns (n) AS (
         SELECT 0 UNION ALL SELECT n + 1 FROM ns WHERE n + 1 < {count}
-    ) SELECT n, 'copy ' || n AS id, 'run ' || (n / 8 * 20 / ({count} / 8)) AS run,
+    ) SELECT n, 'copy ' || n AS id, CAST('first' AS TEXT) AS run,
         'group ' || (n / 8) AS group_id, position + 1 + n + n / 8 AS at FROM ns, counters;
     INSERT INTO rollouts (rollout_id, run, group_id, group_size, request_hash, started_at,
         active_at, calls, finished_at)
@@ -36,7 +36,7 @@ COPIES = """
         sampled_tokens, nonce, request_hash, record FROM made CROSS JOIN calls WHERE rollout = 1;
     INSERT INTO log SELECT at, nonce, made.run, key, NULL, NULL, NULL FROM made, log
         WHERE position = 0;
-    INSERT INTO log SELECT at + 1, nonce, made.run, NULL, made.group_id, n / 8, NULL FROM made, log
+    INSERT INTO log SELECT at + 1, nonce, made.run, NULL, made.group_id, at, NULL FROM made, log
         WHERE position = 0 AND n % 8 = 7;
     INSERT INTO groups SELECT run, group_id, 8, 8, 8, 0, at + 1 FROM made WHERE n % 8 = 7;
     UPDATE counters SET position = (SELECT max(position) FROM log)
@@ -173,7 +173,7 @@ def main():
                 served.grow(size)
             by_size(name, stores, arguments.rounds)
         for served in stores:
-            served.db.execute("ANALYZE")
+            served.db.execute("VACUUM ANALYZE")
         by_size("PostgreSQL, analyzed", stores, arguments.rounds)
 
 

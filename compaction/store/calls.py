@@ -167,17 +167,17 @@ def path(db: Connection, row: Row, number: int) -> list[pb.CallRecord]:
     """The call and its ancestors, oldest first, back to the nearest that has its whole prompt."""
     found = db.execute(
         """
-        WITH RECURSIVE up (parent, whole, record) AS (
-            SELECT parent, whole, record FROM calls WHERE rollout = :key AND number = :number
-            UNION ALL
-            SELECT calls.parent, calls.whole, calls.record FROM up
-            JOIN calls ON calls.rollout = :key AND calls.number = up.parent WHERE up.whole = 0
+        WITH RECURSIVE up (at) AS (
+            SELECT CAST(:number AS BIGINT) UNION ALL
+            SELECT (SELECT parent FROM calls WHERE rollout = :key AND number = at AND whole = 0)
+            FROM up WHERE at > 0
         )
-        SELECT parent, record FROM up
+        SELECT at, (SELECT record FROM calls WHERE rollout = :key AND number = at)
+        FROM up WHERE at > 0
         """,
         {"key": row.key, "number": number},
     ).fetchall()
-    if not found:
+    if found[0][1] is None:
         raise rollouts.missing(row.rollout_id)
     return [pb.CallRecord.FromString(stored) for _, stored in sorted(found)]
 
@@ -190,7 +190,6 @@ def nodes(db: Connection, row: Row) -> list[tree.Node]:
 def heads(db: Connection, row: Row) -> dict[str, int]:
     """Their numbers by their ids, in commit order."""
     found = db.execute(
-        # With a join, a database may start at the calls.
         "SELECT call_id, (SELECT number FROM calls WHERE rollout = heads.rollout"
         " AND call_id = heads.call_id) AS number FROM heads WHERE rollout = ? ORDER BY number",
         (row.key,),

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from compaction import v1 as pb
 from compaction.core.errors import CursorInvalidError
 from compaction.store import groups, rollouts
-from compaction.store.database import Connection
+from compaction.store.database import Connection, in_order
 from compaction.store.rollouts import COLUMNS, Row
 
 _ENTRIES_IN_A_READ = 64
@@ -63,10 +63,10 @@ def after(db: Connection, cursor: pb.Cursor, seen: Mark) -> tuple[list[Entry], M
     found = db.execute(
         f"SELECT position, nonce, deletion, log.run, log.group_id, {COLUMNS}"
         " FROM log LEFT JOIN rollouts ON key = rollout"
-        f" WHERE position > :position {'AND log.run = :run' if cursor.run else ''} AND {kind}"
-        " AND (deletion IS NULL OR deletion > :deletions) ORDER BY position LIMIT :most",
+        f" WHERE {kind} AND (deletion IS NULL OR deletion > :deletions)"
+        f" AND {in_order('log', 'position', cursor.run)}",
         {
-            "position": seen.position,
+            "after": seen.position,
             "run": cursor.run,
             "readers": cursor.world_size or 1,
             "rank": cursor.rank,

@@ -4,6 +4,9 @@ A query is a plain function whose first argument is a connection. Its SQL is wha
 take, with `?` or `:name` for values. On PostgreSQL writes run side by side, and each statement
 sees the latest commits. So a write first locks the rows that it decides by, in this order: group,
 rollout, image, counter.
+
+Look-ups by key are written as subqueries where a join would let a database, which guesses at the
+length of a rollout, start from the wrong side.
 """
 
 import asyncio
@@ -74,6 +77,16 @@ def batches(values: Sequence[T], size: int = 500) -> list[Sequence[T]]:
 
 def marks(values: Sequence[Any]) -> str:
     return ", ".join("?" * len(values))
+
+
+def in_order(table: str, column: str, run: str) -> str:
+    """Ends a WHERE: the rows past `:after` in `column`, of `:run` if there is one, `:most` at most.
+
+    Given `run = :run`, PostgreSQL takes a new run for one like the earlier ones, and looks for its
+    rows by walking the whole table. This form leaves it only the index that begins with the run.
+    """
+    of_run = f"AND {table}.run IN (:run, :run) ORDER BY {table}.run," if run else "ORDER BY"
+    return f"{column} > :after {of_run} {column} LIMIT :most"
 
 
 async def open_database(store: str) -> Database:

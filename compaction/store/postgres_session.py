@@ -25,7 +25,9 @@ _SETTINGS = """
     SET search_path = compaction;
     -- A replica that hangs, or whose machine is gone, must not keep its locks.
     SET idle_in_transaction_session_timeout = '60s';
-    SET tcp_keepalives_idle = 60;
+    SET tcp_keepalives_idle = 40;
+    SET tcp_keepalives_interval = 5;
+    SET tcp_keepalives_count = 4;
     -- A reply is answered only once it is on disk, whatever the server's default.
     SELECT set_config('synchronous_commit', 'on', false)
         WHERE current_setting('synchronous_commit') = 'off';

@@ -31,14 +31,15 @@ class Hit(NamedTuple):
 
 
 def find(db: Connection, row: Row, digests: Sequence[bytes]) -> list[Hit]:
+    among = "(SELECT 1 FROM {} WHERE rollout = hit.rollout AND call_id = hit.call_id) IS NOT NULL"
     hits = []
     for some in batches(digests):
         hits += db.execute(
-            "SELECT digest, kind, p.number, c.call_id, h.call_id IS NOT NULL, l.call_id IS NOT NULL"
-            " FROM prefixes p JOIN calls c ON c.rollout = p.rollout AND c.number = p.number"
-            " LEFT JOIN heads h ON h.rollout = p.rollout AND h.call_id = c.call_id"
-            " LEFT JOIN lost_calls l ON l.rollout = p.rollout AND l.call_id = c.call_id"
-            f" WHERE p.rollout = ? AND digest IN ({marks(some)})",
+            "SELECT digest, kind, number, call_id,"
+            f" {among.format('heads')}, {among.format('lost_calls')}"
+            " FROM (SELECT *, (SELECT call_id FROM calls WHERE rollout = p.rollout"
+            " AND number = p.number) AS call_id"
+            f" FROM prefixes p WHERE rollout = ? AND digest IN ({marks(some)})) hit",
             (row.key, *some),
         ).fetchall()
     return sorted(map(Hit._make, hits), key=lambda hit: hit.number)

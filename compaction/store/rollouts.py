@@ -12,7 +12,7 @@ from compaction.core.errors import (
     UnavailableError,
 )
 from compaction.store import groups
-from compaction.store.database import Connection, essential
+from compaction.store.database import Connection, essential, in_order
 
 # A page ends early past this, so that it fits a client's default 4 MiB limit.
 PAGE_BYTES = 2**20
@@ -140,8 +140,7 @@ def describe(row: Row, ended: pb.Outcome) -> pb.Rollout:
 
 def page(db: Connection, run: str, after: int, size: int) -> pb.ListRolloutsResponse:
     rows = db.execute(
-        f"SELECT {COLUMNS} FROM rollouts WHERE key > :after {'AND run = :run' if run else ''}"
-        " ORDER BY key LIMIT :most",
+        f"SELECT {COLUMNS} FROM rollouts WHERE {in_order('rollouts', 'key', run)}",
         {"after": after, "run": run, "most": size + 1},
     ).fetchall()
     response, filled = pb.ListRolloutsResponse(), 0
