@@ -1,6 +1,9 @@
 """Retries, repeats, and replies that never arrive, over HTTP."""
 
+import json
 import threading
+from contextlib import closing
+from http.client import HTTPConnection
 
 import openai
 import pytest
@@ -27,12 +30,21 @@ def started(served, kind=OpenAIAgent, **options):
     return agent
 
 
-def abandon(served, agent, **fields):
-    """The agent gives up on a call, which commits after that."""
+def abandon(served, agent, stream=False, headers=()):
+    """The agent hangs up on a call, which commits after that."""
     slow, before = held(served, "Lost."), calls(served, agent)
-    with pytest.raises(agent.errors.APITimeoutError):
-        agent.step(timeout=0.3, **fields)
-    assert slow.started.wait(30)
+    path = "/v1/chat/completions" if isinstance(agent, OpenAIAgent) else "/v1/messages"
+    body = json.dumps(agent.request() | {"stream": stream})
+    with closing(HTTPConnection(agent.sdk.base_url.host, agent.sdk.base_url.port)) as connection:
+        connection.request(
+            "POST", path, body, {"x-api-key": agent.rollout.api_key, **dict(headers)}
+        )
+        assert slow.started.wait(30)
+    commit_unseen(served, agent, slow, before)
+
+
+def commit_unseen(served, agent, slow, before):
+    agent.sdk.models.list()  # By its answer, the server has seen the other connection close.
     slow.hold.set()
     wait_until(lambda: calls(served, agent) > before)
 
@@ -111,8 +123,8 @@ def test_an_idempotency_key_replays_its_call_and_refuses_another_body(served, ki
 @both
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_that_was_never_delivered_is_not_trained(served, kind, stream):
-    agent = started(served, kind, stream=stream)
-    abandon(served, agent)
+    agent = started(served, kind)
+    abandon(served, agent, stream)
     assert shape(finished(served, agent.rollout)) == [(None, 1)]
 
 
@@ -122,16 +134,14 @@ def test_a_stream_that_is_left_after_it_began_is_not_trained(served, monkeypatch
     slow = held(served, "Lost.")
     agent.create(stream=True).parse().close()
     assert slow.started.wait(30)
-    agent.sdk.models.list()  # By its answer, the server has seen the other connection close.
-    slow.hold.set()
-    wait_until(lambda: calls(served, agent) == 2)
+    commit_unseen(served, agent, slow, 1)
     assert shape(finished(served, agent.rollout)) == [(None, 1)]
 
 
 @pytest.mark.parametrize("headers", [{}, {"Idempotency-Key": "k"}])
 def test_asking_again_collects_an_undelivered_reply(served, headers):
     agent = started(served)
-    abandon(served, agent, extra_headers=headers)
+    abandon(served, agent, headers=headers)
     assert agent.step(extra_headers=headers).text == "Lost."
     assert shape(finished(served, agent.rollout)) == [(None, 2)]
 

@@ -8,6 +8,8 @@ import httpx
 import openai
 import pytest
 
+from compaction.chat.template import Template
+from compaction.chat.tokenizer import Tokenizer
 from tests.support.agents import AGENTS, AnthropicAgent, OpenAIAgent, finished, said, shape
 from tests.support.stack import TOOLS, free_port, running, tool, user
 
@@ -105,6 +107,21 @@ def test_an_echo_matches_and_the_model_sees_its_sampled_tokens(served, kind, cha
     _, second, third = served.engine.log
     assert third.prompt[: len(second.prompt + second.ids)] == second.prompt + second.ids
     assert shape(finished(served, agent.rollout)) == [(None, 3)]
+
+
+@pytest.mark.parametrize("kind", AGENTS)
+def test_only_new_messages_are_rendered_and_tokenized(served, kind, monkeypatch):
+    agent, given = after_two_turns(served, kind), []
+
+    def watch(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: given.append(f"{a} {k}") or real(*a, **k))
+
+    watch(Template, "render")
+    watch(Tokenizer, "encode")
+    agent.step()
+    assert sum("second" in one for one in given) >= 2
+    assert not any(old in one for one in given for old in ("first", "One.", "the bug"))
 
 
 def edit(index, **fields):

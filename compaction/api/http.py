@@ -66,9 +66,10 @@ class _Exchange:
         key = headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]
         try:
             return await step(self, await self._harnesses.authenticate(key.strip()))
-        except ConnectionError:  # The agent has left, which is no fault of the service's.
-            return self._stream
         except Exception as error:
+            transport = self._request.transport
+            if isinstance(error, ConnectionError) and (not transport or transport.is_closing()):
+                return self._stream  # The agent has left, which is no fault of the service's.
             return await self._fail(error)
         finally:
             self._stop_pings()
