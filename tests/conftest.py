@@ -80,8 +80,8 @@ def qwen(shared_qwen):
 
 
 @pytest.fixture(scope="module")
-def shared_http(models, tmp_path_factory):
-    model, store = models("qwen3"), tmp_path_factory.mktemp("store") / "test.db"
+def shared_http(models, new_store):
+    model, store = models("qwen3"), new_store()
     with ScriptedEngine(model) as engine, running(model, engine, store, http_port=0) as stack:
         yield stack
 

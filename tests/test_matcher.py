@@ -254,9 +254,9 @@ def test_a_request_without_tools_gets_the_rollouts(served):
     assert shape(finished(served, agent.rollout)) == [(None, 2)]
 
 
-def test_a_history_outlives_the_server_and_rewrites_are_counted(served, tmp_path):
+def test_a_history_outlives_the_server_and_rewrites_are_counted(served, new_store):
     ports = {"http_port": free_port(), "metrics_port": free_port()}
-    server = (served.model, served.engine, tmp_path / "store.db")
+    server = (served.model, served.engine, new_store())
     with running(*server, **ports) as first:
         agent = after_two_turns(first)
     with running(*server, **ports) as second:
