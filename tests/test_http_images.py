@@ -15,8 +15,8 @@ A, B, C = map(png, range(3))
 
 
 @pytest.fixture(scope="module")
-def vlm(tmp_path_factory):
-    model, store = VisionModel(), tmp_path_factory.mktemp("store") / "test.db"
+def vlm(new_store):
+    model, store = VisionModel(), new_store()
     settings = {"image_options_json": json.dumps(WHOLE), "http_port": 0}
     with SeeingEngine(model) as engine, running(model, engine, store, **settings) as stack:
         yield stack

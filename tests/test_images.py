@@ -50,8 +50,8 @@ def serve(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def vlm(tmp_path_factory):
-    model, store = VisionModel(), tmp_path_factory.mktemp("store") / "test.db"
+def vlm(new_store):
+    model, store = VisionModel(), new_store()
     with (
         SeeingEngine(model) as engine,
         running(model, engine, store, image_options_json=json.dumps(WHOLE)) as stack,

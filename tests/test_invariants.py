@@ -58,7 +58,7 @@ class Episode:
 
     def fail(self, request):
         short = Say(spoil=lambda reply: reply["choices"][0]["logprobs"]["content"].clear())
-        self.stack.engine.say(self.random.choice([Say(status=500), Say(status=503), short]))
+        self.stack.engine.say(self.random.choice([Say(status=500), Say(status=502), short]))
         with pytest.raises((EngineFailedError, UnavailableError)):
             self.stack.client._send("CompactAndGenerate", request)
 

@@ -111,6 +111,16 @@ def test_a_second_server_takes_neither_the_store_nor_the_port(engine, tmp_path):
             running(engine.model, engine, tmp_path / "b.db", port=port).__enter__()
 
 
+def test_a_backup_that_is_taken_while_serving_can_be_served(engine, tmp_path):
+    with running(engine.model, engine, tmp_path / "a.db") as stack:
+        stack.client.start_rollout("r").generate([user("U")])
+        with closing(sqlite3.connect(tmp_path / "a.db")) as db:
+            db.execute("VACUUM INTO ?", [str(tmp_path / "backup.db")])
+    with running(engine.model, engine, tmp_path / "backup.db") as stack:
+        stack.client.resume_rollout("r").generate([user("V")])
+        assert stack.client.get_rollout("r").call_count == 2
+
+
 @pytest.mark.parametrize(
     ("script", "cause"),
     [("PRAGMA user_version = 99", "format version 99"), ("CREATE TABLE t (a)", "another program")],

@@ -14,11 +14,13 @@ from compaction import (
     Client,
     CompactionError,
     EngineFailedError,
+    NotFoundError,
     StoreFailedError,
     UnavailableError,
 )
 from compaction.store import shared
 from compaction.store.database import open_database
+from tests.support.agents import OpenAIAgent, finished, shape
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.postgres import PASSWORD, USER, connect
 from tests.support.replicas import Proxy, two_replicas
@@ -251,6 +253,19 @@ def test_a_call_that_one_replica_failed_and_a_cut_off_one_commits_is_not_trained
     assert "".join(trained) == "A<|im_end|>B<|im_end|>"
 
 
+def test_an_agent_on_http_and_a_weight_version_carry_over_to_another_replica(engine, postgres):
+    with two_replicas(engine, postgres.database(), http_port=0) as (a, b, _):
+        agent = OpenAIAgent(a.client.start_rollout("r"), False)
+        for version, replica in enumerate([a, b, a, b]):
+            a.client.set_weight_version(version)
+            agent.sdk.base_url = replica.client.resume_rollout("r").openai_base_url
+            agent.tell("More.")
+            agent.step()
+        traces = finished(b, agent.rollout)
+    assert shape(traces) == [(None, 4)]
+    assert [span.weight_versions[0].version for span in traces[0].proto.trace.spans] == list("0123")
+
+
 def test_after_the_database_loses_commits_no_replica_goes_on_from_what_it_lost(
     engine, postgres, threads
 ):
@@ -266,6 +281,8 @@ def test_after_the_database_loses_commits_no_replica_goes_on_from_what_it_lost(
         assert slow.started.wait(10)
 
         postgres.restore(store, backup)
+        with pytest.raises(NotFoundError, match="no call 'c1'"):
+            kept.generate([user("V")])
         for name in ("kept", "waiting"):
             b.client.resume_rollout(name).generate([user("U")], call_id="c1")
         slow.hold.set()
