@@ -1,10 +1,11 @@
 """Marked text (see markers.py) to token ids and back."""
 
 import hashlib
-import json
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any
 
+import msgspec
 import tokenizers
 from fastokens._native import Tokenizer as FastTokenizer
 
@@ -18,7 +19,7 @@ SAMPLE = (
 
 class Tokenizer:
     def __init__(self, tokenizer_json: str, template_text: str, stop_ids: Collection[int]) -> None:
-        spec = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
+        spec = msgspec.json.decode(tokenizer_json) | {"truncation": None, "padding": None}
         control = [t for t in spec["added_tokens"] if _is_control(t, template_text, stop_ids)]
         self.digest = hashlib.sha256(tokenizer_json.encode()).hexdigest()
         self.ids = {token["content"]: token["id"] for token in control}
@@ -30,6 +31,7 @@ class Tokenizer:
         self.size: int = max(vocabulary.values()) + 1
         self.most_bytes_a_token = max(len(piece.encode()) for piece in [*vocabulary, *self.ids])
         self._backend = self._fastest(aliased, reference)
+        self._lead = cache(self._encode)
 
     def encode(self, marked: str, after: int | None = None) -> list[int]:
         """`after` is the token that the text follows, if any.
@@ -39,7 +41,7 @@ class Tokenizer:
         """
         if after is not None:
             anchor = self.marker_of.get(after, "0")
-            ids, lead = self._encode(anchor + marked), self._encode(anchor)
+            ids, lead = self._encode(anchor + marked), self._lead(anchor)
             if ids[: len(lead)] == lead:
                 return ids[len(lead) :]
         return self._encode(marked)
@@ -87,5 +89,6 @@ def _with_aliases(spec: dict[str, Any], aliases: dict[str, str]) -> str:
         model["unk_token"] = aliases[model["unk_token"]]
     if "merges" in model:
         pairs = (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
-        model["merges"] = [[a, b] for a, b in pairs if aliases.keys().isdisjoint((a, b, a + b))]
-    return json.dumps(spec | {"post_processor": None})
+        untouched = aliases.keys().isdisjoint
+        model["merges"] = [(a, b) for a, b in pairs if untouched((a, b, a + b))]
+    return msgspec.json.encode(spec | {"post_processor": None}).decode()
