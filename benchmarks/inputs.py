@@ -12,7 +12,14 @@ from compaction.chat.imitation import imitate
 from compaction.chat.model import ChatModel
 from tests.support.stack import tool
 
-TEMPLATES = ["gpt_oss", "glm4_5", "qwen3_coder", "mistral_nemo", "gemma4_e2b", "deepseek_v3_1"]
+TEMPLATES = ["gpt_oss", "glm4_5", "qwen3_coder", "mistral_medium_3_5", "gemma4_e2b", "lfm2_5"]
+    "gpt_oss",
+    "glm4_5",
+    "qwen3_coder",
+    "mistral_medium_3_5",
+    "gemma4_e2b",
+    "deepseek_v3_1",
+]
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,6 @@ class Replies:
         function = {"name": name, "arguments": json.dumps({"path": "src/module.py"})}
         call = {"id": "call00001", "type": "function", "function": function}
         reply = {"role": "assistant", "reasoning_content": thought, "tool_calls": [call]}
-        if not self._chat.dialect.parser.reasoning.open:
-            del reply["reasoning_content"]
         return imitate(self._chat, messages.to_proto(reply, "reply"))
 
     def saying(self, text):

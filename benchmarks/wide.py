@@ -47,6 +47,7 @@ class Bench:
     @asynccontextmanager
     async def serving(self, model):
         self.model, self.replies = model, Replies(model)
+        self.engine.script(self.replies.saying("Ready."))
         with serve(model, self.engine, model.folder / "wide.db") as self.process:
             self.started, address = self.process.cpu(), self.process.address
             async with AsyncClient(address) as self.client, aiohttp.ClientSession() as self.session:
@@ -88,11 +89,12 @@ class Bench:
             self.script(given, name)
             for _ in range(count):
                 await agent.generate(next(texts) if agent.rollout.last_reply else None)
+        assert agent.rollout.last_reply.tool_calls
         return agent.rollout
 
     async def steps(self, given, label):
         small, large = [await self._steps(given, turns) for turns in (FEW, given.turns)]
-        for step in [step for step in STEPS if step in large]:
+        for step in STEPS:
             found = [small[step], large[step], large[step] / large[None]]
             self.rows["A call that compacts"].append([label, step, *map(figure, found)])
 
@@ -101,8 +103,7 @@ class Bench:
         at, new = rollout.last_reply, workload.answer(rollout.last_reply, given.texts[0])
         self.engine.script(self.replies.saying("The parser is at fault."))
         await rollout.generate(new)
-        # Only a template that knows reasoning has any to drop.
-        for step in [None, *(s for s in STEPS if at.reasoning or s != "drop_reasoning")] * REPEATS:
+        for step in [None, *STEPS] * REPEATS:
             await rollout.branch(at).generate(new)  # This brings the parent into the cache.
             compact = step and {"steps": [{step: STEPS[step]}]}
             reply, spent, _ = await self.cost(rollout.branch(at).generate, new, compact=compact)
