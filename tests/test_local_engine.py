@@ -14,7 +14,7 @@ from transformers import (
 from compaction import Client, RolloutFinishedError
 from compaction import v1 as pb
 from compaction.embedded import serving_in_thread
-from tests.support import forcing
+from tests.support import docs, forcing
 from tests.support.forcing import TOLERANCE, play, trace_error
 from tests.support.models import SMOL, tokenizer_file
 from tests.support.stack import user
@@ -127,3 +127,9 @@ def test_logprobs_match_teacher_forcing_across_a_summary_and_within_it(client):
     assert [step.name for step in after.boundary.steps] == ["summarize"]
     print(f"Largest logprob error: {max(trace_error(before), trace_error(after)):.1e}")
     assert max(trace_error(before), trace_error(after)) < TOLERANCE
+
+
+def test_the_docs_embedded_service_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    docs.run(*docs.blocks("serving.md"))
+    assert (tmp_path / "compaction.db").exists()

@@ -61,6 +61,8 @@ class Boundary(View):
     steps = Field[list[pb.AppliedStep]]()
     tokens_before = Field[int]()
     tokens_after = Field[int]()
+    first_changed_message = Field[int | None]()
+    tools_changed = Field[bool]()
 
     def __init__(self, proto: pb.Boundary) -> None:
         self.proto = proto
@@ -124,6 +126,7 @@ class Call(Generation):
     excluded = Field[bool]()
     conversation_id = Field[str]()
     conversation_name = Field[str]()
+    overridden = Field[list[str]]()
 
     # The exact prompt. Only get_call fetches it.
     prompt_token_ids: Ids | None = None

@@ -51,7 +51,7 @@ class Report:
             f"follows call {parent}" if parent and parent + 1 != self.numbers[call.call_id] else "",
             "cut by length" if call.reply.finish_reason == "length" else "",
             "in no trace" if span is None else "excluded" if span.excluded else "",
-            f"overrode {' '.join(call.proto.overridden)}" if call.proto.overridden else "",
+            f"overrode {' '.join(call.overridden)}" if call.overridden else "",
             f"reward {span.reward:g}" if span and span.reward is not None else "",
         ]
         return list(filter(None, notes))

@@ -5,12 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from compaction import Client, embedded
 from compaction.images import Processed
 from compaction.training import make_batch
 from tests.integration.test_real_vllm import ENVIRONMENT, ON_CPU
+from tests.support.docs import blocks, run
 from tests.support.forcing import TOLERANCE
 from tests.support.images import SMOL_VLM, WHOLE, png, processor, showing
 from tests.support.stack import serve_process, user
@@ -46,6 +47,16 @@ def worst_error(model, batch, **changes):
     return np.abs(forced - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:] == 1].max()
 
 
+def check_the_docs(client, model):
+    generating, training = blocks("images.md")
+    run(generating, client=client, png_bytes=png())["rollout"].finish(reward=1)
+    tools = {"torch": torch, "make_batch": make_batch, "AutoProcessor": AutoProcessor}
+    names = run(
+        training, groups=list(client.list_groups())[-1:], model=model, MODEL=SMOL_VLM, **tools
+    )
+    assert names["logits"].shape[:2] == names["batch"].input_ids.shape
+
+
 def test_in_process_logprobs_match_teacher_forcing(model, tmp_path, monkeypatch):
     seen, process = [], Processed.__init__
 
@@ -54,13 +65,15 @@ def test_in_process_logprobs_match_teacher_forcing(model, tmp_path, monkeypatch)
         process(self, processor, rows, options)
 
     settings = {"model": SMOL_VLM, "image_options": WHOLE, "store": tmp_path / "test.db", "port": 0}
-    with embedded.serve(**settings) as address:
+    with embedded.serve(sampling={"max_tokens": 6}, **settings) as address:
         batch = play(address)
         monkeypatch.setattr(Processed, "__init__", counted)
         with Client(address) as client:
             rollout = client.start_rollout(sampling={"max_tokens": 1})
             rollout.generate([showing(png(3))])
             rollout.generate([user("Again.")])
+            monkeypatch.undo()
+            check_the_docs(client, model)
     assert len(seen) == 1, "an image is preprocessed once, however many prompts hold it"
 
     error = worst_error(model, batch)

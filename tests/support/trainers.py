@@ -2,13 +2,13 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import tomllib
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tests.support.docs import blocks
 from tests.support.environments import CACHE
 from tests.support.models import ROOT
 
@@ -24,9 +24,7 @@ def vllm_packages():
 
 
 def recipe(page, language):
-    """The page's blocks of code in that language."""
-    text = (ROOT / "docs/trainers" / page).read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return blocks(f"trainers/{page}", language)
 
 
 def overrides(page):
@@ -41,6 +39,7 @@ def job(python, name, folder, *arguments, env=os.environ, path=(), pass_fds=()):
     private = {
         "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
         "HOME": str(folder),
+        "RAY_ADDRESS": "local",  # Never a cluster that is already running here.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
