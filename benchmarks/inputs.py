@@ -13,13 +13,6 @@ from compaction.chat.model import ChatModel
 from tests.support.stack import tool
 
 TEMPLATES = ["gpt_oss", "glm4_5", "qwen3_coder", "mistral_medium_3_5", "gemma4_e2b", "lfm2_5"]
-    "gpt_oss",
-    "glm4_5",
-    "qwen3_coder",
-    "mistral_medium_3_5",
-    "gemma4_e2b",
-    "deepseek_v3_1",
-]
 
 
 @dataclass(frozen=True)
