@@ -194,6 +194,8 @@ def test_any_kind_can_be_added_by_its_url(serve):
         assert (stack.client.list_engines(), len(sglang.log)) == ([f"{sglang.url}/"], 1)
         with pytest.raises(InvalidRequestError, match="Kinds: vllm, sglang, trtllm, dynamo"):
             stack.client.add_engines(sglang.url.replace("sglang", "other"))
+        with pytest.raises(InvalidRequestError, match="no option 'window'"):
+            stack.client.add_engines(f"{sglang.url}?window=9")
 
 
 def test_sglang_refuses_logprobs_that_are_neither_raw_nor_those_sampled_from(serve):

@@ -11,8 +11,8 @@ from tests.support.engine import Say, ScriptedEngine
 from tests.support.models import SMOL3
 from tests.support.stack import free_port, running, user, wait_until
 
-# An engine may then be silent for half a second.
-IMPATIENT = {"limits": {"generation_seconds": 24}}
+# An engine may then be silent for a second.
+IMPATIENT = {"limits": {"generation_seconds": 48}}
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_silence_is_not_mistaken_for_a_hang(pool, threads, cause):
     served = threads.submit(served_by, engines, rollout)
     assert long.started.wait(30)
     home.paused = other.paused = "hang" if "pause" in cause else None
-    assert not long.hung_up.wait(2)
+    assert not long.hung_up.wait(3)
     home.paused = other.paused = None
     long.hold.set()
     assert served.result() is home

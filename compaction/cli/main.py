@@ -161,7 +161,8 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         dest="engines",
         metavar="URL",
-        help="a vLLM server, or `vllm` to start one; may be repeated (default: run in-process)",
+        help="a vLLM server; sglang+URL, trtllm+URL or dynamo+URL; or `vllm` to start one. "
+        "May be repeated (default: run in-process)",
     )
     parser.add_argument("--chat-template", metavar="FILE", help="instead of the model's own")
     parser.add_argument("--chat-template-kwargs", metavar="JSON", help="default template options")

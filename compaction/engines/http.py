@@ -44,18 +44,8 @@ class HttpEngine:
 
     def __init__(self, url: str, known: Known, reuse_prefix_cache: bool) -> None:
         address = Address.parse(url)
-        if address.kind not in KINDS:
-            raise InvalidRequestError(
-                f"{address.public} names no kind of engine. Kinds: {', '.join(KINDS)}."
-            )
-        if not (reuse_prefix_cache or KINDS[address.kind].takes_salt):
-            raise InvalidRequestError(
-                f"{address.public} takes no cache salt, so new weights could reuse a prefix cache "
-                "that older ones filled. Turn its cache off, or clear it at each update, and set "
-                "reuse_prefix_cache: true."
-            )
         self._known, self._reuse = known, reuse_prefix_cache
-        self._mapping = KINDS[address.kind](Server(address), known)
+        self._mapping = _kind(address, reuse_prefix_cache)(Server(address), known)
         self.name = address.public
         self.answered_at = time.monotonic()
         self._salt, self._epoch, self._names_weights = Salt(), "", False
@@ -173,3 +163,19 @@ class HttpEngine:
         elif self._trusted_until:
             self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
         return sample
+
+
+def _kind(address: Address, reuse_prefix_cache: bool) -> type[Mapping]:
+    if (kind := KINDS.get(address.kind)) is None:
+        raise InvalidRequestError(
+            f"{address.kind!r} is no kind of engine. Kinds: {', '.join(KINDS)}."
+        )
+    for option in address.url.query.keys() - kind.options:
+        raise InvalidRequestError(f"The URL of {kind.name} takes no option {option!r}.")
+    if not (reuse_prefix_cache or kind.takes_salt):
+        raise InvalidRequestError(
+            f"{kind.name} takes no cache salt, so new weights could reuse a prefix cache that "
+            "older ones filled. Turn its cache off, or clear it at each update, and set "
+            "reuse_prefix_cache: true."
+        )
+    return kind

@@ -53,6 +53,8 @@ class Mapping(ABC):
     for_raw: ClassVar[str]
     takes_images = False
     takes_salt = True
+    # What its URL may set after a "?".
+    options: ClassVar[tuple[str, ...]] = ("model",)
 
     def __init__(self, server: Server, known: Known) -> None:
         self.server, self.known, self.model = server, known, known.model

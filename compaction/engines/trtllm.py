@@ -17,6 +17,7 @@ class TrtLlm(Mapping):
     for_processed = "trtllm-serve cannot be asked for others. Leave those settings out"
     for_raw = "trtllm-serve cannot be asked for others. Leave those settings out"
     takes_salt = False
+    options = ("model", "window")
 
     async def connect(self) -> int:
         window = self.server.url.query.get("window", "")

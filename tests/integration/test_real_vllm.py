@@ -12,9 +12,11 @@ from tokenizers import Tokenizer
 from transformers import TopKLogitsWarper
 
 from compaction import Client, ContextOverflowError, LogprobModeError
+from compaction.engines.local import teacher_force
 from tests.support.forcing import TOLERANCE, flattened_error, play, trace_error
 from tests.support.models import ROOT, SMOL, tokenizer_file
 from tests.support.stack import free_port, serve_process, user, wait_until
+from tests.support.updates import PROMPT, check_versions, interrupted, load, post, two_models
 
 BIN = ROOT / ".cache/vllm/bin"
 ENVIRONMENT = os.environ | {
@@ -27,6 +29,7 @@ ENVIRONMENT = os.environ | {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_SERVER_DEV_MODE": "1",
 }
 ON_CPU = ["--dtype=float32", "--max-model-len=512", "--kv-cache-memory-bytes=1G", "--enforce-eager"]
 
@@ -57,6 +60,41 @@ def check_the_edges(client):
     assert rollout.generate(token_ids=[100] * 511).usage.sampled_tokens == 1
     with pytest.raises(ContextOverflowError, match="window of 512"):
         rollout.generate()
+
+
+def check_an_update_that_the_engine_names(client, folder):
+    (url,) = (url.rstrip("/") for url in client.list_engines())
+    old, new = two_models(folder)
+
+    def unsalted_error(model):
+        settings = {"max_tokens": 8, "logprobs": 0, "seed": 0}
+        request = {"token_ids": PROMPT, "sampling_params": settings}
+        (choice,) = post(f"{url}/inference/v1/generate", request)["choices"]
+        forced = teacher_force(model, PROMPT + choice["token_ids"])[len(PROMPT) :]
+        pairs = zip(forced, choice["logprobs"]["content"], strict=True)
+        return max(abs(wanted - entry["logprob"]) for wanted, entry in pairs)
+
+    def update():
+        load(url, folder)
+        post(f"{url}/update_weight_version", {"new_version": "1"})
+        post(f"{url}/resume")
+
+    assert unsalted_error(old) < TOLERANCE
+    check_versions(interrupted(client, url, update), {"default": old, "1": new})
+    print(f"Without a salt, from the old weights' cache: {(stale := unsalted_error(new)):.1e}")
+    assert stale > TOLERANCE
+
+
+def check_an_update_that_the_trainer_names(client, url, folder):
+    old, new = two_models(folder)
+
+    def update():
+        with client.updating_weights(8):
+            load(url, folder)
+            post(f"{url}/resume")
+
+    client.set_weight_version(7)
+    check_versions(interrupted(client, url, update), {"7": old, "8": new})
 
 
 @contextmanager
@@ -92,6 +130,7 @@ def test_a_stock_server_through_the_completions_route(tmp_path):
         assert max(trace_error(t, lambda s: top_two(None, s)) for t in traces) == float("inf")
         with urlopen(f"{url}/metrics") as metrics:
             assert b'handler="/v1/completions"' in metrics.read()
+        check_an_update_that_the_trainer_names(client, url, tmp_path / "weights")
 
 
 def test_a_supervised_server_through_the_generate_route(tmp_path):
@@ -110,11 +149,15 @@ def test_a_supervised_server_through_the_generate_route(tmp_path):
 
         rollout = client.start_rollout(sampling={"max_tokens": 5})
         rollout.generate([user("Hello.")])
+        check_an_update_that_the_engine_names(client, tmp_path / "weights")
+        client.set_weight_version(1)
         (vllm,) = psutil.Process(ours.pid).children()
         first = [vllm, *vllm.children(recursive=True)]
         vllm.kill()
         rollout.generate([user("Are you back?")])
-        assert trace_error(*client.get_traces(rollout.rollout_id)) < TOLERANCE
+        (trace,) = client.get_traces(rollout.rollout_id)
+        assert trace_error(trace) < TOLERANCE
+        assert trace.spans[1].weight_versions[0].version == "default", "it has its first weights"
 
         second = psutil.Process(ours.pid).children(recursive=True)
         ours.kill()
