@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TEMPLATES := .cache/trl/trl/chat_templates
+BENCHMARKS ?= peers load wide long_episode store_size reading memory strategies
 PROTOC := .cache/protoc/bin/python
 STUBS = $(PROTOC) -m grpc_tools.protoc -Iproto --python_out=$(1) --pyi_out=$(1) proto/compaction/v1/*.proto \
 	&& $(PROTOC) -m grpc_tools.protoc -Iproto --grpc_python_out=$(1) proto/compaction/v1/service.proto
 
-.PHONY: install demo test test-integration lint stubs bench
+.PHONY: install demo test test-postgres test-integration lint stubs bench
 
 install: $(INSTALLED)
 
@@ -16,8 +17,12 @@ demo: $(INSTALLED)
 test: $(INSTALLED) $(TEMPLATES)
 	$(BIN)/pytest tests --ignore tests/integration -n 2 --dist loadfile
 
+# The tests that use a store, again on a real PostgreSQL.
+test-postgres: $(INSTALLED) $(TEMPLATES)
+	$(BIN)/pytest tests --ignore tests/integration -n 2 --dist loadfile --postgres
+
 test-integration: $(INSTALLED) $(TEMPLATES) .cache/vllm/.installed .cache/grpcurl/bin/grpcurl
-	$(BIN)/pytest tests/integration --timeout 1200 -rP --show-capture=stdout
+	$(BIN)/pytest tests/integration -n 2 --dist loadfile --timeout 1800 -rPf --durations 15
 
 lint: $(INSTALLED) $(PROTOC)
 	$(BIN)/ruff check .
@@ -34,9 +39,7 @@ stubs: $(PROTOC)
 	$(call STUBS,.)
 
 bench: $(INSTALLED) $(TEMPLATES)
-	$(BIN)/python -m benchmarks.call_cost
-	$(BIN)/python -m benchmarks.long_episode
-	$(BIN)/python -m benchmarks.strategies
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

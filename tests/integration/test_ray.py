@@ -12,6 +12,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import psutil
+import pyarrow.parquet
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -25,6 +26,7 @@ from compaction import (
 )
 from compaction.cluster import RolloutPool, ServiceHandle, read_traces, start_service
 from compaction.export.rows import SCHEMA, record_batches
+from tests.support import docs
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.kubernetes import certificate
 from tests.support.models import ROOT
@@ -131,6 +133,17 @@ def trained(trace):
 
 def process_of(actor):
     return psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
+
+
+def test_the_docs_example_runs(cluster, settings, postgres, tmp_path):
+    given = {"MODEL": settings["model"], "VLLM_URL": settings["engines"][0]}
+    given |= {
+        "POSTGRES_URL": postgres.database(),
+        "tasks": [{"question": "How?", "answer": "Fine"}],
+    }
+    small = {"ray.init()": "", "workers=8": "workers=1", "/shared/exp": str(tmp_path)}
+    docs.run(*docs.blocks("ray.md"), small, **given)
+    assert pyarrow.parquet.read_table(tmp_path)["reward"].to_pylist() == [1.0] * 8
 
 
 @pytest.mark.parametrize("episode", [one_turn, one_async_turn])
