@@ -3,7 +3,6 @@
 Many rollouts in flight, the steps that might hold its event loop, and reading traces.
 """
 
-import argparse
 import asyncio
 import pickle
 import time
@@ -18,6 +17,7 @@ import uvloop
 from benchmarks import workload
 from benchmarks.agents import OpenAiAgent, SdkAgent, over_anthropic, over_grpc, over_openai
 from benchmarks.measure import (
+    chosen,
     command,
     figure,
     instant_engine,
@@ -189,13 +189,5 @@ async def measure(parts, small):
             await reading(bench, episodes)
 
 
-def main():
-    parser, parts = argparse.ArgumentParser(description=__doc__), ["flight", "holds", "reading"]
-    parser.add_argument("--small", action="store_true", help="a quick run")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    options = parser.parse_args()
-    uvloop.run(measure(options.only, options.small))
-
-
 if __name__ == "__main__":
-    main()
+    uvloop.run(measure(*chosen(__doc__, "flight", "holds", "reading")))

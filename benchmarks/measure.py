@@ -1,5 +1,6 @@
 """What the benchmarks share: processes, their CPU clocks, and tables."""
 
+import argparse
 import ctypes
 import os
 import resource
@@ -24,6 +25,15 @@ ENVIRONMENT = os.environ | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "DO_NOT_TRACK": "1",
 }
+
+
+def chosen(description, *parts):
+    """From the command line: the parts to run, and whether to run them small."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--small", action="store_true", help="a quick run")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    options = parser.parse_args()
+    return options.only, options.small
 
 
 def cpu_clock(pid):

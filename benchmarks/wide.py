@@ -4,7 +4,6 @@ Every figure is process CPU in ms, with one request at a time. "Small" is an epi
 eight turns, and "large" its last eight, or the whole of it.
 """
 
-import argparse
 import inspect
 import time
 from contextlib import asynccontextmanager
@@ -17,7 +16,7 @@ import uvloop
 from benchmarks import workload
 from benchmarks.agents import SdkAgent, over_anthropic, over_grpc, over_openai
 from benchmarks.inputs import TEMPLATES, Replies, inputs
-from benchmarks.measure import command, figure, instant_engine, scratch, serve, table
+from benchmarks.measure import chosen, command, figure, instant_engine, scratch, serve, table
 from compaction import AsyncClient, Client
 from compaction.training import make_batch
 from tests.support.models import ROOT, SMOL3, Model
@@ -183,14 +182,5 @@ async def measure(parts, small):
             table(f"{title}: CPU, ms", HEADINGS[title], rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["calls", "steps", "reading", "templates", "start-up"]
-    parser.add_argument("--small", action="store_true", help="a quick run")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    options = parser.parse_args()
-    uvloop.run(measure(options.only, options.small))
-
-
 if __name__ == "__main__":
-    main()
+    uvloop.run(measure(*chosen(__doc__, "calls", "steps", "reading", "templates", "start-up")))
