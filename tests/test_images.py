@@ -153,6 +153,19 @@ def test_another_image_of_the_same_size_is_a_rewrite(vlm):
     assert [files(trace) for trace in traces_of(vlm, rollout)] == [[png(0)], [png(1)]]
 
 
+def test_a_whole_transcript_costs_only_its_new_images(serve, monkeypatch):
+    stack, decoded, decode = serve(engine={"window": 500}), [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda data: decoded.append(data) or decode(data))
+    steps = [{"drop_turns": {"keep": 1}}]
+    rollout, history = stack.client.start_rollout(strategy=DROP | {"steps": steps}), []
+    shots = [png(n) for n in range(14)]  # Together they would fill the window twice.
+    for shot in shots:
+        history.append(showing(shot))
+        history.append(rollout.generate(history, replace_history=True).message)
+    assert decoded == shots
+    assert {trace.boundary.kind for trace in traces_of(stack, rollout)[1:]} == {"compaction"}
+
+
 def test_a_digest_names_only_an_image_of_the_same_rollout(vlm):
     rollout = vlm.client.start_rollout()
     rollout.generate([showing("See", png(7), "this")])

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, ParamSpec
 
 from compaction import v1 as pb
@@ -108,7 +108,10 @@ class _Call:
     parent: Context
     compactor: Compactor
     over: OverHttp | None
-    files: Files
+    # The request's, or only the new ones of a whole history that changes nothing.
+    messages: Sequence[pb.Message]
+    rewrites: bool = False
+    files: Files = field(default_factory=dict)
 
     @classmethod
     async def load(
@@ -125,9 +128,22 @@ class _Call:
         parent = Context()
         if place.parent:
             parent = await parts.cache.context(row, place.parent, place.parent_nonce)
-        request, files = await images.detach(parts, row, request, over.files if over else {})
+        request, files = await images.detach(request)
         known = (parts, request, row, settings, parent)
-        return cls(*known, Compactor(*known), over, files)
+        call = cls(*known, Compactor(*known), over, request.messages)
+        await call._find_new({**files, **(over.files if over else {})})
+        return call
+
+    async def _find_new(self, given: Files) -> None:
+        """A whole history repeats what a strategy has removed, which must cost and count nothing."""
+        parent, over = self.parent, self.over
+        self.rewrites = self.request.replace_history and bool(parent.history)
+        if self.rewrites and not over and self._tools() == parent.tools_json:
+            new = await asyncio.to_thread(transcript.new_messages, parent, self.messages)
+            if new is not None:
+                self.messages, self.rewrites = new, False
+        repeated = over.match.start - over.match.first if over else 0
+        self.files = await images.files_of(self.parts, self.row, self.messages[repeated:], given)
 
     async def run(self) -> Made:
         """Everything between loading and committing. It changes nothing."""
@@ -174,18 +190,14 @@ class _Call:
         return await _run(slow, build)
 
     async def draft(self, chat: Chat) -> Draft:
-        messages: Sequence[pb.Message] = self.request.messages
-        parent, rewrites = self.parent, self.request.replace_history and bool(self.parent.history)
-        if rewrites and not self.over and self._tools() == parent.tools_json:
-            new = await asyncio.to_thread(transcript.new_messages, parent, messages)
-            messages, rewrites = (messages, True) if new is None else (new, False)
+        parent, messages = self.parent, self.messages
         large = self.request.ByteSize() > _INLINE_BYTES or len(messages) > _INLINE_MESSAGES
         if large:  # Refuse what cannot fit before spending seconds to tokenize it.
             size = sum(message.ByteSize() for message in messages) + len(self.request.summary)
             self.parts.room(size // self.parts.model.tokenizer.most_bytes_a_token, 0, "at least ")
         if self.over and self.over.match.boundary is not None:
             return await asyncio.to_thread(self.over.match.draft, chat, parent, messages)
-        if rewrites:
+        if self.rewrites:
             return await asyncio.to_thread(prompts.rewrite, chat, parent, messages)
         slow = large or chat.slow or bool(self.files) or not parent.history
         return await _run(slow, prompts.append, chat, parent, messages)

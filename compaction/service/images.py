@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from typing import TypeVar
@@ -23,15 +23,18 @@ _WORKERS = ThreadPoolExecutor(4, "images")
 
 
 async def detach(
-    parts: Parts, row: Row, request: pb.CompactAndGenerateRequest, beside: Files
+    request: pb.CompactAndGenerateRequest,
 ) -> tuple[pb.CompactAndGenerateRequest, Files]:
-    """The request with digests in place of files, and the files, which may come `beside` it."""
+    """The request with digests in place of files, and the files."""
     if not any(message.images for message in request.messages):
         return request, {}
-    request, files = await _work(lambda: _by_digest(request))
-    for digest in [digest for digest, data in files.items() if not data]:
-        files[digest] = beside.get(digest) or await parts.cache.image(row, digest)
-    return request, files
+    return await _work(lambda: _by_digest(request))
+
+
+async def files_of(parts: Parts, row: Row, messages: Sequence[pb.Message], given: Files) -> Files:
+    """One that was not `given` must be the rollout's from an earlier call."""
+    digests = dict.fromkeys(image.digest for message in messages for image in message.images)
+    return {key: given.get(key) or await parts.cache.image(row, key) for key in digests}
 
 
 async def seeing(parts: Parts, chat: Chat, parent: Context, files: Files) -> Chat:
@@ -60,7 +63,7 @@ def _by_digest(
         if data := image.data:
             image.digest = hashlib.sha256(data).digest()
             image.ClearField("data")
-        files[image.digest] = data or files.get(image.digest, b"")
+            files[image.digest] = data
     # Protobuf frees a cleared field's memory only with the whole message.
     return copy(request), files
 
