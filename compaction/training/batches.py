@@ -1,7 +1,7 @@
 """Batches in which a token's weight does not depend on how its rollout was split into traces."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -27,8 +27,9 @@ class Batch:
     """
 
     input_ids: npt.NDArray[np.int64]
-    # They restart at 0 with each trace.
-    position_ids: npt.NDArray[np.int64]
+    # They restart at 0 with each trace. None where images have positions in three dimensions, as
+    # Qwen-VL's do: the model works those out itself.
+    position_ids: npt.NDArray[np.int64] | None
     # 1 + the index into `traces`, and 0 on padding. A token attends only within its own number.
     trace_numbers: npt.NDArray[np.int64]
     loss_mask: npt.NDArray[np.int8]
@@ -72,12 +73,10 @@ def make_batch(
     weights, count = _token_weights(traces, loss)
     places = _places([len(trace.token_ids) for trace in traces], pack_to)
     batch = _empty(traces, places, rows_multiple, count)
+    positions = np.zeros_like(batch.input_ids)
     for index, (trace, (row, start)) in enumerate(zip(traces, places, strict=True)):
         at = row, slice(start, start + len(trace.token_ids))
-        batch.input_ids[at], batch.position_ids[at] = (
-            trace.token_ids,
-            np.arange(len(trace.token_ids)),
-        )
+        batch.input_ids[at], positions[at] = trace.token_ids, np.arange(len(trace.token_ids))
         batch.loss_mask[at], batch.logprobs[at] = trace.loss_mask, trace.logprobs
         batch.trace_numbers[at] = index + 1
         batch.advantages[at] = trace.loss_mask * by_rollout[trace.rollout_id]
@@ -85,8 +84,15 @@ def make_batch(
     rows: list[list[Trace]] = [[] for _ in batch.input_ids]
     for (row, _), index in sorted(zip(places, range(len(traces)), strict=True)):
         rows[row].append(traces[index])
-    batch.image_inputs.update(row_inputs(rows, batch.input_ids, processor))
-    return batch
+    images = row_inputs(rows, batch.input_ids, processor)
+    if "image_grid_thw" not in images:
+        return replace(batch, position_ids=positions, image_inputs=images)
+    if pack_to is not None:
+        raise InvalidRequestError(
+            "This model gives images positions in three dimensions, and works them out only for "
+            "rows of one trace. Packed, its logprobs would be wrong. Leave pack_to out."
+        )
+    return replace(batch, image_inputs=images)
 
 
 def _check_sampling(trace: Trace, declared: pb.Sampling) -> None:
@@ -139,7 +145,7 @@ def _empty(
     shape = (rows + -rows % rows_multiple, max(ends, default=0))
     return Batch(
         input_ids=np.zeros(shape, np.int64),
-        position_ids=np.zeros(shape, np.int64),
+        position_ids=None,
         trace_numbers=np.zeros(shape, np.int64),
         loss_mask=np.zeros(shape, np.int8),
         logprobs=np.zeros(shape, np.float32),
