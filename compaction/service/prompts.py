@@ -97,8 +97,8 @@ def _rewritten(parent: Context) -> pb.Boundary:
 def rebuilt(parent: Context, whole: Encoded, boundary: pb.Boundary) -> Draft:
     """Invariant 3: there is a boundary exactly when the prompt no longer extends the parent."""
     known, seen = parent.tokens.length, len(parent.images)
-    # Two images of one size have the same tokens.
-    if whole.ids[:known] == parent.tokens.ids() and whole.images[:seen] == parent.images:
+    extends = len(whole.ids) >= known and whole.ids[:known] == parent.tokens.ids()
+    if extends and whole.images[:seen] == parent.images:  # Images of one size have equal tokens.
         images = tuple(image.moved(-known) for image in whole.images[seen:])
         added = whole._replace(ids=whole.ids[known:], images=images)
         return Draft(parent.tokens.extend(added.ids), added)
