@@ -15,7 +15,6 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # By the module that is missing. Any other belongs to `server`.
 _EXTRAS = {
     "psycopg": "postgres",
-    "psycopg_pool": "postgres",
     "pyarrow": "export",
     "torch": "local",
     "transformers": "local",
