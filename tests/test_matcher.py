@@ -37,6 +37,10 @@ def without_reasoning(agent):
         del message["reasoning_content"]
 
 
+def without_last_reasoning(agent):
+    del replies(agent)[-1]["reasoning_content"]
+
+
 def reasoning_renamed(agent):
     for message in replies(agent):
         message["reasoning"] = message.pop("reasoning_content")
@@ -89,6 +93,7 @@ def blocks_and_markers(agent):
     ("kind", "change"),
     [
         (OpenAIAgent, without_reasoning),
+        (OpenAIAgent, without_last_reasoning),
         (OpenAIAgent, reasoning_renamed),
         (OpenAIAgent, arguments_serialised_again),
         (OpenAIAgent, tools_serialised_again),
@@ -141,6 +146,7 @@ REWRITES = {
     "task": (edit(0, content="Fix it."), 1, "Fix it.", "Find the bug."),
     "old reply": (edit(1, content="Uno."), 2, "Uno.", "One."),
     "old result": (edit(2, content="[cleared]"), 3, "[cleared]", "first"),
+    "old reasoning": (edit(1, reasoning_content="[cut]"), 2, "[cut]", "Odd"),
     "last reply": (edit(3, content="Two."), 4, "Two.", "Uno."),
     "last reasoning": (edit(3, reasoning_content="Other."), 4, "Other.", "Uno."),
     "turn dropped": (keep(0, 3, 4), 2, "second", "first"),
@@ -192,12 +198,52 @@ def test_each_rewrite_adds_one_trace(served, kind, stream):
     assert shape(finished(served, agent.rollout)) == [(None, 2), ("rewrite", 2), ("rewrite", 2)]
 
 
-@pytest.mark.parametrize("name", ["old result", "tools"])
+def test_reasoning_may_be_left_out_and_come_back_even_across_a_rewrite(served):
+    agent = after_two_turns(served)
+    thoughts = [message["reasoning_content"] for message in replies(agent)]
+    without_reasoning(agent)
+    agent.history[0]["content"] = "Fix it."
+    agent.step()
+    for message, thought in zip(replies(agent), thoughts, strict=False):
+        message["reasoning_content"] = thought
+        agent.tell("More.")
+        agent.step()
+    assert shape(finished(served, agent.rollout)) == [(None, 2), ("rewrite", 3)]
+
+
+def test_an_edit_is_a_rewrite_however_the_reply_before_it_was_first_echoed(served):
+    agent = OpenAIAgent(served.client.start_rollout())
+    served.engine.say(said("", "a"), said("", "b"))
+    agent.step()
+    thought = agent.history[1].pop("reasoning_content")
+    agent.step()
+    agent.history[1]["reasoning_content"], agent.history[2]["content"] = thought, "[cleared]"
+    agent.step()
+    assert shape(finished(served, agent.rollout)) == [(None, 2), ("rewrite", 1)]
+
+
+@pytest.mark.parametrize("kind", AGENTS)
+def test_a_harness_may_compact_its_own_history_after_a_compaction(served, kind):
+    agent = kind(served.client.start_rollout(strategy=CLEARING))
+    for turn in range(9):
+        if turn == 5:
+            agent.history[1:7] = [user("So far: little.")]
+        served.engine.say(said("", str(turn)))
+        agent.step(f"result {turn}" * 20)
+        if turn == 5:
+            sent = ("So far: little.", "result 3", "result 4")
+            assert all(text in served.engine.prompt() for text in sent)
+            assert "result 2" not in served.engine.prompt()
+    traces = shape(finished(served, agent.rollout))
+    assert traces == [(None, 3), ("compaction", 2), ("rewrite", 3), ("compaction", 1)]
+
+
+@pytest.mark.parametrize("name", ["old result", "old reasoning", "tools"])
 def test_the_strict_setting_refuses_a_rewrite_and_the_rollout_goes_on(served, name):
     agent = after_two_turns(served, refuse_rewrites=True)
     before = copy.deepcopy(agent.history)
     REWRITES[name][0](agent)
-    with pytest.raises(openai.BadRequestError, match=r"from message 3|the tools") as caught:
+    with pytest.raises(openai.BadRequestError, match=r"from message [23]|the tools") as caught:
         agent.step()
     assert caught.value.code == "rewrite_refused"
     agent.history, agent.tools = before, TOOLS

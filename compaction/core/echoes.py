@@ -80,6 +80,8 @@ class Transcript:
         # The digest of each prefix, by the index of its last message.
         self.chain = list(accumulate(self.prints, digest, initial=b""))[1:]
         self.replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
+        # Of the replies that have their reasoning, by their places.
+        self.thoughts = {at: one for at in self.replies if (one := thought(messages[at]))}
 
 
 def _number(text: str) -> int | float:
@@ -119,7 +121,11 @@ def fingerprint(said: Said) -> bytes:
     return digest(_pack((said.content.strip(), calls)))
 
 
-def with_reasoning(plain: bytes, said: Said) -> bytes:
-    """Reasoning may be left out of an echo. If it is there, it must be what was sampled."""
+def thought(said: Said) -> bytes:
     reasoning = said.reasoning.strip()
-    return digest(plain, reasoning.encode()) if reasoning else plain
+    return digest(reasoning.encode()) if reasoning else b""
+
+
+def with_thought(plain: bytes, thought: bytes | None) -> bytes:
+    """Reasoning may be left out of an echo. If it is there, it must be what was sampled."""
+    return digest(plain, thought) if thought else plain

@@ -10,6 +10,7 @@ from typing import Any
 
 from compaction import v1 as pb
 from compaction.core import echoes, keys
+from compaction.core.asked import Asked
 from compaction.core.errors import (
     ContextOverflowError,
     InvalidRequestError,
@@ -133,7 +134,7 @@ class Harnesses:
 
     async def _match(self, row: Row, ask: Ask, settings: pb.RolloutSettings) -> matcher.Match:
         tools = settings.tools_json if ask.tools_json is None else ask.tools_json
-        make = partial(matcher.Asked, ask.history, tools)
+        make = partial(Asked, ask.history, tools)
         asked = await asyncio.to_thread(make) if len(tools) > _INLINE_BYTES else make()
         found = await self._parts.db.peek(matcher.match_append, row, asked)
         return found or await self._parts.db.read(matcher.match, row, asked)

@@ -13,6 +13,7 @@ from functools import cache
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core import echoes, tree
+from compaction.core.asked import Asked
 from compaction.core.context import Context, reply_entry
 from compaction.service import prompts
 from compaction.service.prompts import Draft
@@ -22,26 +23,6 @@ from compaction.store.prefixes import Hit, Kind
 from compaction.store.rollouts import Row
 
 _ANSWERED = (Kind.ANSWERED, Kind.FOLLOWED)
-
-
-class Asked:
-    """A request's history and tools, with their digests."""
-
-    def __init__(self, history: echoes.Transcript, tools_json: str) -> None:
-        self.messages, self.replies = history.messages, history.replies
-        self.prints, self.chain, self.tools_json = history.prints, history.chain, tools_json
-        self.tools = echoes.digest(echoes.canonical(tools_json or "[]"))
-        self.whole = echoes.digest(self.chain[-1], self.tools)
-
-    def prefix(self, at: int) -> bytes:
-        return echoes.with_reasoning(self.chain[at], self.messages[at])
-
-    def reply(self, at: int) -> bytes:
-        return echoes.with_reasoning(self.prints[at], self.messages[at])
-
-    def marker(self, at: int) -> bytes:
-        """Of a prefix together with the tools."""
-        return echoes.digest(self.chain[at], self.tools, b"tools")
 
 
 @dataclass
@@ -89,12 +70,14 @@ class Match:
             digests.append((asked.marker(0), Kind.PREFIX))
         digests += [(asked.whole, Kind.REQUEST)]
         digests += [(echoes.digest(answered, asked.tools, b"tools"), Kind.PREFIX)]
+        if reasoned := asked.reasoned(answered, end + 1):
+            digests.append((reasoned, Kind.PREFIX))
+        thought = echoes.thought(reply)
         for plain, kind in ((answered, Kind.ANSWERED), (alone, Kind.REPLY)):
-            digests += [(plain, kind), (echoes.with_reasoning(plain, reply), kind)]
+            digests += [(plain, kind), (echoes.with_thought(plain, thought), kind)]
         prefixes.add(db, row, number, digests)
         if self.known:
-            both = {asked.chain[self.start - 1], asked.prefix(self.start - 1)}
-            prefixes.mark_followed(db, row, self.known.number, both)
+            prefixes.mark_followed(db, row, self.known.number, [asked.chain[self.start - 1]])
 
 
 def match_append(db: Connection, row: Row, asked: Asked) -> Match | None:
@@ -102,17 +85,26 @@ def match_append(db: Connection, row: Row, asked: Asked) -> Match | None:
     if not asked.replies:
         return None
     last = asked.replies[-1]
-    hits = _find(db, row, [asked.prefix(last), asked.marker(last), asked.whole])
+    reasoned = asked.reasoned(asked.chain[last], last)
+    digests = [asked.chain[last], asked.prefix(last), asked.marker(last), asked.whole]
+    hits = _find(db, row, [*digests, reasoned] if reasoned else digests)
+    if reasoned and not hits[reasoned]:
+        return None  # Older reasoning is not as it came last time: some may have been edited.
     found = _known_prefix(asked, hits, [last])
     return found if found.known and not _changes(found, hits) else None
 
 
 def match(db: Connection, row: Row, asked: Asked) -> Match:
-    count = len(asked.messages)
+    count = len(asked.chain)
     digests = [*map(asked.prefix, range(count)), *map(asked.reply, asked.replies), asked.whole]
+    digests += [asked.chain[at] for at in asked.thoughts]
     hits = _find(db, row, [*digests, *map(asked.marker, {0, *asked.replies})])
-    found = _known_prefix(asked, hits, asked.replies)
-    shared = next((at + 1 for at in reversed(range(count)) if _live(hits[asked.prefix(at)])), 0)
+    # A digest leaves earlier reasoning out, so it proves nothing past reasoning that is new.
+    new = (at for at in asked.thoughts if not (hits[asked.prefix(at)] or hits[asked.reply(at)]))
+    if (end := next(new, count)) < count:
+        hits[asked.whole].clear()
+    found = _known_prefix(asked, hits, [at for at in asked.replies if at < end])
+    shared = next((at + 1 for at in reversed(range(end)) if _live(hits[asked.prefix(at)])), 0)
     sampled = _sampled_replies(found, hits)
     if found.known:
         edited, new_tools = _departs(found.known), _has_new_tools(found, hits)
@@ -122,7 +114,7 @@ def match(db: Connection, row: Row, asked: Asked) -> Match:
         edited = shared < count or not new_tools
     else:
         return found
-    if found.repeats:
+    if _live(found.repeats):
         found.boundary = pb.Boundary(kind=pb.BOUNDARY_KIND_BRANCH, tools_changed=new_tools)
     elif edited or new_tools:
         found.boundary = pb.Boundary(kind=pb.BOUNDARY_KIND_REWRITE, tools_changed=new_tools)
@@ -145,7 +137,9 @@ def _find(db: Connection, row: Row, digests: list[bytes]) -> Hits:
 
 def _known_prefix(asked: Asked, hits: Hits, replies: list[int]) -> Match:
     for at in reversed(replies):
-        if answered := [hit for hit in hits[asked.prefix(at)] if hit.kind in _ANSWERED]:
+        equal = {hit.number for hit in hits[asked.prefix(at)] if hit.kind in _ANSWERED}
+        # Only the digest without reasoning says whether the reply was followed.
+        if answered := [hit for hit in hits[asked.chain[at]] if hit.number in equal]:
             # Of equal replies, take one that arrived and that nothing has gone on from yet.
             known = max(answered, key=lambda hit: (not hit.lost, not _departs(hit), hit.number))
             return Match(asked, hits[asked.whole], known, at + 1, known.call_id)
@@ -165,7 +159,7 @@ def _has_new_tools(found: Match, hits: Hits) -> bool:
 
 def _changes(found: Match, hits: Hits) -> bool:
     assert found.known is not None
-    return _has_new_tools(found, hits) or (_departs(found.known) and not found.repeats)
+    return _has_new_tools(found, hits) or (_departs(found.known) and not _live(found.repeats))
 
 
 def _live(hits: list[Hit]) -> list[Hit]:
@@ -190,7 +184,7 @@ def _related(asked: Asked, hits: Hits, shared: int, sampled: dict[int, Hit]) -> 
         return sampled[max(sampled)]
     if not shared:
         return None
-    only_system = all(m.role in ("system", "developer") for m in asked.messages[:shared])
+    only_system = shared <= asked.system_messages
     # With other tools and another task, one system message does not make it the same agent.
     related = _live(hits[asked.marker(0) if only_system else asked.prefix(shared - 1)])
     return related[-1] if related else None
