@@ -116,6 +116,28 @@ def test_the_key_and_the_length_are_checked_before_the_body_is_read(served, know
         assert connection.recv(100).split()[1] == status
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "x-api-key: {key}\x01\r\n\r\n",
+        "x-api-key: {key}" + " x" * 9000 + "\r\n\r\n",
+        "x-api-key: {key}\r\nTransfer-Encoding: chunked\r\n\r\nthe prompt\r\n",
+    ],
+    ids=["stray byte", "long header", "not chunked"],
+)
+def test_a_request_that_is_not_valid_http_is_not_quoted_in_the_log(served, caplog, rest):
+    rollout = served.client.start_rollout()
+    url, key = httpx.URL(rollout.openai_base_url), rollout.api_key
+    with socket.create_connection((url.host, url.port), timeout=30) as connection:
+        connection.sendall(
+            f"POST {PATHS[0]} HTTP/1.1\r\nHost: x\r\n{rest.format(key=key)}".encode()
+        )
+        assert connection.recv(100).split()[1] == b"400"
+    assert "Error handling request" in caplog.text
+    assert key[:40] not in caplog.text
+    assert "the prompt" not in caplog.text
+
+
 @pytest.mark.parametrize("kind", AGENTS)
 def test_a_history_far_past_the_window_goes_on_under_a_strategy(served, kind):
     strategy = {"trigger": {"every_calls": 1}, "steps": [{"drop_turns": {"keep": 1}}]}

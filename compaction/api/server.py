@@ -20,6 +20,7 @@ from compaction.service.service import Service
 from compaction.service.startup import open_service
 
 logger = logging.getLogger(__name__)
+_http_logger = logging.getLogger(f"{__name__}.http")
 
 # With the grace, this fits the 30 s that Kubernetes gives a pod by default.
 _DRAIN_SECONDS, _GRACE_SECONDS = 25, 2
@@ -37,6 +38,16 @@ _OPTIONS = {
     "grpc.server.max_pending_requests": 100_000,
     "grpc.server.max_pending_requests_hard_limit": 100_000,
 }
+
+
+def _without_quotes(record: logging.LogRecord) -> bool:
+    """aiohttp's error for bad HTTP quotes the line, which may hold a key or a prompt."""
+    if record.exc_info and (kind := record.exc_info[0]):
+        record.msg, record.exc_info = f"{record.msg}: {kind.__name__}", None
+    return True
+
+
+_http_logger.addFilter(_without_quotes)
 
 
 @asynccontextmanager
@@ -81,7 +92,11 @@ async def _open_http(
     async def listen(app: web.Application, port: int, tls: ssl.SSLContext | None) -> web.TCPSite:
         # A handler is cancelled when its client hangs up: that is how a lost reply is noticed.
         runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=_GRACE_SECONDS
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_http_logger,
+            shutdown_timeout=_GRACE_SECONDS,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
