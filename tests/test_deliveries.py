@@ -8,6 +8,9 @@ from http.client import HTTPConnection
 import openai
 import pytest
 
+from compaction import v1 as pb
+from compaction.core.errors import UnavailableError
+from compaction.store import calls as stored_calls
 from tests.support.agents import AGENTS, OpenAIAgent, finished, said, shape
 from tests.support.engine import Say
 from tests.support.stack import wait_until
@@ -21,6 +24,11 @@ def held(served, text):
 
 def calls(served, agent):
     return len(list(served.client.list_calls(agent.rollout.rollout_id)))
+
+
+def heads(served, agent):
+    request = pb.GetRolloutRequest(rollout_id=agent.rollout.rollout_id)
+    return [head.call_id for head in served.stub.GetRollout(request).heads]
 
 
 def started(served, kind=OpenAIAgent, **options):
@@ -168,4 +176,51 @@ def test_a_failed_generation_leaves_nothing(served):
     with pytest.raises(openai.InternalServerError):
         agent.step()
     agent.step()
+    assert shape(finished(served, agent.rollout)) == [(None, 2)]
+
+
+def test_a_rewrite_stays_one_if_its_first_reply_was_never_delivered(served):
+    agent = started(served)
+    agent.history[0]["content"] = "Fix it."
+    abandon(served, agent)
+    agent.step(max_tokens=500)
+    assert shape(finished(served, agent.rollout)) == [(None, 1), ("rewrite", 1)]
+
+
+@pytest.fixture
+def outage(monkeypatch):
+    """While it is set, the store cannot record a delivery."""
+    away, real = threading.Event(), stored_calls.set_delivered
+
+    def set_delivered(*arguments):
+        if away.is_set():
+            raise UnavailableError("The store is away.")
+        real(*arguments)
+
+    monkeypatch.setattr(stored_calls, "set_delivered", set_delivered)
+    away.set()
+    return away
+
+
+def test_a_hang_up_while_the_store_is_away_is_recorded_before_the_finish(served, outage):
+    agent = started(served)
+    abandon(served, agent)
+    outage.clear()
+    assert shape(finished(served, agent.rollout)) == [(None, 1)]
+
+
+def test_a_hang_up_while_the_store_is_away_is_recorded_once_it_is_back(served, outage):
+    agent = started(served)
+    before = heads(served, agent)
+    abandon(served, agent)
+    assert heads(served, agent) != before
+    outage.clear()
+    wait_until(lambda: heads(served, agent) == before, seconds=10)
+
+
+def test_a_reply_whose_loss_is_not_recorded_yet_can_be_collected(served, outage):
+    agent = started(served)
+    abandon(served, agent)
+    outage.clear()
+    assert agent.step().text == "Lost."
     assert shape(finished(served, agent.rollout)) == [(None, 2)]

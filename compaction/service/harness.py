@@ -59,7 +59,7 @@ class Ask:
 class Harnesses:
     def __init__(self, parts: Parts, flights: Flights, secret: bytes) -> None:
         self._parts, self._flights, self._secret = parts, flights, secret
-        self._deliveries = Deliveries(parts.db, flights)
+        self.deliveries = Deliveries(parts.db, flights)
 
     @property
     def window(self) -> int:
@@ -92,16 +92,16 @@ class Harnesses:
         if ask.idempotency_key:
             keyed = echoes.digest(ask.idempotency_key.encode(errors="replace"))
             call_id, again = keyed.hex() + HTTP_SUFFIX, True
-        elif earlier := self._deliveries.owed(row, stem, ask.retries, over.match.repeats):
+        elif earlier := self.deliveries.owed(row, stem, ask.retries, over.match.repeats):
             call_id, again = earlier, True
         else:
             call_id, again = f"{stem}-{ask.retries}-{secrets.token_hex(4)}{HTTP_SUFFIX}", False
         request.call_id = call_id
         run = partial(make_call, self._parts, request, digest, over)
-        async with self._deliveries.attempt(row, call_id) as delivery:
+        async with self.deliveries.attempt(row, call_id) as delivery:
             call = await self._flights.join(row.rollout_id, call_id, digest, run)
             if again:
-                await self._deliveries.mark(row, call_id, delivery, delivered=True)
+                await self.deliveries.collect(delivery)
             yield call
 
     async def count_tokens(self, row: Row, ask: Ask) -> int:

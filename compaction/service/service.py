@@ -152,6 +152,7 @@ class Service:
         return pb.HttpAccess(api_key=key, url=self.http.url, port=self.http.port)
 
     async def _finish(self, request: pb.FinishRolloutRequest) -> None:
+        await self.harnesses.deliveries.settle(request.rollout_id)
         row, numbers = await self._db.write(
             log.finish, request.rollout_id, request.outcome, request.clock
         )
