@@ -135,7 +135,7 @@ class _Call:
         return call
 
     async def _find_new(self, given: Files) -> None:
-        """A whole history repeats what a strategy has removed, which must cost and count nothing."""
+        """A whole history repeats what a strategy removed, which must cost and count nothing."""
         parent, over = self.parent, self.over
         self.rewrites = self.request.replace_history and bool(parent.history)
         if self.rewrites and not over and self._tools() == parent.tools_json:
