@@ -15,6 +15,7 @@ from compaction import RolloutInfo, Trace
 from compaction import v1 as pb
 from compaction.core.context import holds_whole_prompt
 from compaction.core.tokens import WIDTH
+from compaction.core.tree import HTTP_SUFFIX
 
 # Rounding can put a certain token's logprob a hair above 0.
 _HIGHEST_LOGPROB = 1e-4
@@ -92,10 +93,14 @@ def _boundaries(calls: Calls) -> Iterator[Fault]:
             why = "replaces its parent's context"
             if _extends(call, parent, calls):
                 yield _at(call, "declared", "starts a trace, though it changes no token")
-        elif parent:
-            if parent.call_id in continued:
-                allowed, why = [pb.BOUNDARY_KIND_BRANCH], "is a branch"
+        elif parent and parent.call_id in continued:
+            allowed, why = [pb.BOUNDARY_KIND_BRANCH], "is a branch"
+        elif parent and not call.boundary.kind:
             continued.add(parent.call_id)
+        if parent and call.call_id.endswith(HTTP_SUFFIX):
+            # The harness's history decides: an edit may extend an earlier call, and a repeated
+            # request may hold a whole prompt.
+            allowed += [pb.BOUNDARY_KIND_REWRITE, pb.BOUNDARY_KIND_BRANCH]
         if call.boundary.kind not in allowed:
             yield _at(call, "declared", f"{why}, which its boundary does not say")
 

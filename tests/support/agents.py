@@ -7,6 +7,7 @@ import anthropic
 import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from compaction.verify.invariants import faults
 from tests.support.stack import TOOLS, result, system, user
 
 SYSTEM, TASK = "Be brief.", "Find the bug."
@@ -140,7 +141,7 @@ AGENTS = [OpenAIAgent, AnthropicAgent]
 
 
 def finished(stack, rollout):
-    """Its traces, each checked against what the engine got and sampled."""
+    """Its traces, each checked against what the engine got and sampled, and by `verify`."""
     rollout.finish(reward=1.0)
     traces = stack.client.get_traces(rollout.rollout_id)
     logged = [(entry.prompt, entry.ids) for entry in stack.engine.log]
@@ -148,6 +149,8 @@ def finished(stack, rollout):
         ids = trace.token_ids.tolist()
         for span in trace.spans:
             assert (ids[: span.start], ids[span.start : span.end]) in logged
+    calls = [call.proto for call in stack.client.list_calls(rollout.rollout_id)]
+    assert faults(traces[0], calls, traces) == [], "`compaction verify` fails a sound rollout"
     return traces
 
 
