@@ -1,16 +1,20 @@
 """Bodies that are malformed, oversized or deep get a 4xx and change nothing. Large ones work."""
 
+import gc
 import gzip
 import json
 import random
 import socket
+import threading
 
 import httpx
 import pytest
 
 from compaction.api import splitting
-from tests.support.agents import AGENTS, finished, said, shape
-from tests.support.stack import user
+from compaction.core.echoes import Transcript
+from tests.support.agents import AGENTS, OpenAIAgent, finished, said, shape
+from tests.support.engine import Say
+from tests.support.stack import user, wait_until
 
 PATHS = ["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"]
 HELLO = b'{"role":"user","content":"Hi."}'
@@ -147,6 +151,40 @@ def test_a_history_far_past_the_window_goes_on_under_a_strategy(served, kind):
         agent.step('"]},\\' + "-" * 100_000)
     assert len(json.dumps(agent.history[:-2])) > 2**20
     assert sum(calls for _, calls in shape(finished(served, agent.rollout))) == 14
+
+
+def test_a_call_does_not_hold_its_history_while_it_generates(served, threads):
+    agent = OpenAIAgent(served.client.start_rollout(), task="Held?")
+    agent.step()
+    agent.tell("More.")
+    slow = served.engine.say(Say(said(), hold=threading.Event()))
+    asking = threads.submit(agent.step)
+    assert slow.started.wait(30)
+    held = [one.messages for one in gc.get_objects() if type(one) is Transcript]
+    slow.hold.set()
+    asking.result()
+    assert "Held?" not in str(held)
+
+
+def test_bodies_being_read_are_bounded_and_one_rollout_cannot_take_all_the_room(start):
+    client = start(http_port=0, limits={"message_bytes": 50_000, "bytes_waiting": 20_000}).client
+    greedy, second, other = (client.start_rollout() for _ in range(3))
+
+    def unfinished(rollout, size):
+        url = httpx.URL(rollout.openai_base_url)
+        head = f"POST {PATHS[0]} HTTP/1.1\r\nHost: x\r\nx-api-key: {rollout.api_key}\r\n"
+        connection = socket.create_connection((url.host, url.port), timeout=30)
+        connection.sendall(f"{head}Content-Length: 50000\r\n\r\n{' ' * size}".encode())
+        return connection
+
+    def status(rollout):
+        return post(rollout, PATHS[2], body(HELLO + b" " * 10_000)).status_code
+
+    with unfinished(greedy, 45_000):
+        assert (status(other), status(greedy)) == (200, 503)
+        with unfinished(second, 20_000):
+            assert status(other) == 503
+    wait_until(lambda: status(greedy) == 200)
 
 
 def test_splitting_agrees_with_a_parser(monkeypatch):

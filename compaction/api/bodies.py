@@ -1,15 +1,17 @@
 """A request's JSON body, read field by field so that no field goes unnoticed."""
 
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from compaction import v1 as pb
 from compaction.api.splitting import split
 from compaction.core.echoes import require_few_values
-from compaction.core.errors import InvalidRequestError, LimitExceededError
+from compaction.core.errors import InvalidRequestError, LimitExceededError, UnavailableError
 
 # Up to this, one call of the parser is over in a few milliseconds, whatever the body holds.
 _WHOLE_BYTES = 2**20
@@ -19,18 +21,53 @@ class TooLargeError(LimitExceededError):
     pass
 
 
-async def read(request: web.Request, most: int) -> bytearray:
-    """aiohttp's own `read` ends by copying the body in one step, and ignores Content-Length."""
-    body, size = bytearray(), request.content_length or 0
+class Bodies:
+    """Bounds the bytes of the bodies in hand. No one rollout can take all the room."""
+
+    def __init__(self, limits: pb.Limits) -> None:
+        self._largest, self._share = (
+            limits.message_bytes,
+            max(limits.message_bytes, limits.bytes_waiting),
+        )
+        self._room = self._share + limits.bytes_waiting
+        self._held: Counter[int] = Counter()
+
+    @asynccontextmanager
+    async def read(self, request: web.Request, rollout: int) -> AsyncIterator[bytearray]:
+        """aiohttp's own `read` ends by copying the body in one step, and ignores Content-Length."""
+        body = bytearray()
+        try:
+            self._check_size(request.content_length or 0)
+            while piece := await _piece(request):
+                self._check_size(len(body) + len(piece))
+                self._take(rollout, len(piece))
+                body += piece
+            yield body
+        finally:
+            self._take(rollout, -len(body))
+
+    def _check_size(self, size: int) -> None:
+        if size > (most := self._largest):
+            raise TooLargeError(
+                f"The body is past the limit of {most} bytes (limits.message_bytes)."
+            )
+
+    def _take(self, rollout: int, size: int) -> None:
+        if size > min(self._room, self._share - self._held[rollout]):
+            raise UnavailableError(
+                "Too many bytes of requests are being read (limits.bytes_waiting)."
+            )
+        self._room -= size
+        self._held[rollout] += size
+        if not self._held[rollout]:
+            del self._held[rollout]
+
+
+async def _piece(request: web.Request) -> bytes:
     try:
-        while size <= most and (piece := await request.content.readany()):
-            body += piece
-            size = len(body)
+        return await request.content.readany()
     except web.RequestPayloadError:
         raise InvalidRequestError("The body is not encoded as its headers say.") from None
-    if size > most:
-        raise TooLargeError(f"The body is past the limit of {most} bytes (limits.message_bytes).")
-    return body
 
 
 class Fields:

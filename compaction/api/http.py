@@ -12,7 +12,7 @@ from aiohttp import web
 from compaction.api import anthropic, bodies, openai
 from compaction.api.dialect import Dialect, Json
 from compaction.core.errors import InvalidRequestError, NotFoundError
-from compaction.service.harness import Ask, overridden
+from compaction.service.harness import Ask, Prepared
 from compaction.service.service import Service
 from compaction.store.rollouts import Row
 
@@ -34,8 +34,10 @@ _STATUSES = {
 
 
 def application(service: Service) -> web.Application:
+    in_hand = bodies.Bodies(service.limits.values)
+
     async def handle(step: "_Step", request: web.Request) -> web.StreamResponse:
-        return await _Exchange(service, request).run(step)
+        return await _Exchange(service, in_hand, request).run(step)
 
     app = web.Application()
     for method, path, step in (
@@ -53,7 +55,8 @@ def application(service: Service) -> web.Application:
 class _Exchange:
     """One request and its response."""
 
-    def __init__(self, service: Service, request: web.Request) -> None:
+    def __init__(self, service: Service, in_hand: bodies.Bodies, request: web.Request) -> None:
+        self._bodies = in_hand
         self._service, self._harnesses, self._request = service, service.harnesses, request
         path, headers = request.path, request.headers
         theirs = "/messages" in path or ("/chat/" not in path and "anthropic-version" in headers)
@@ -75,13 +78,13 @@ class _Exchange:
             self._stop_pings()
 
     async def generate(self, row: Row) -> web.StreamResponse:
-        ask, settings = await self._ask(), await self._harnesses.settings(row)
-        lost = overridden(ask, settings.sampling)
+        prepared, settings = await self._prepare(row), await self._harnesses.settings(row)
+        ask, lost = prepared.ask, prepared.over.overridden
         headers = {OVERRIDDEN: ", ".join(lost)} if lost else {}
         self._stream.headers.update(headers)
         if ask.stream:
             self._pings = asyncio.create_task(self._keep_alive())
-        async with self._harnesses.answer(row, ask) as call:
+        async with self._harnesses.answer(row, prepared) as call:
             reply = self._dialect.reply(call, settings.model)
             if ask.stream:
                 return await self._end_stream(self._dialect.events(reply, ask))
@@ -91,7 +94,9 @@ class _Exchange:
             return response
 
     async def count_tokens(self, row: Row) -> web.StreamResponse:
-        return _json({"input_tokens": await self._harnesses.count_tokens(row, await self._ask())})
+        async with self._bodies.read(self._request, row.key) as body:
+            count = await self._harnesses.count_tokens(row, await self._ask(body))
+        return _json({"input_tokens": count})
 
     async def models(self, row: Row) -> web.StreamResponse:
         """Any name leads to the rollout's model, as it does in a request."""
@@ -105,9 +110,12 @@ class _Exchange:
             "/v1/messages/count_tokens, and GET /v1/models."
         )
 
-    async def _ask(self) -> Ask:
-        body = await bodies.read(self._request, self._service.limits.values.message_bytes)
+    async def _prepare(self, row: Row) -> Prepared:
+        """On its own, so that the body and the history are freed before the generation."""
+        async with self._bodies.read(self._request, row.key) as body:
+            return await self._harnesses.prepare(row, await self._ask(body))
 
+    async def _ask(self, body: bytearray) -> Ask:
         def convert() -> Ask:
             try:
                 return self._dialect.ask(bodies.Fields(body))

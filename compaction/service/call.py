@@ -49,8 +49,9 @@ async def make_call(
         return (await parts.db.read(calls.record, row, place.number)).call
     calls.require_room(row, parts.limits)
     weight = await parts.cache.weight(row, place.parent) if place.parent else 0
+    size = request.ByteSize() + (sum(map(len, over.files.values())) if over else 0)
     try:
-        async with parts.gate.admit(weight, request.ByteSize()):
+        async with parts.gate.admit(weight, size):
             return await _make(parts, request, digest, place, over)
     except calls.RacedError:
         return await make_call(parts, request, digest, over)  # Now it finds the winner's reply.

@@ -4,9 +4,9 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from compaction import v1 as pb
 from compaction.core import echoes, keys
@@ -56,6 +56,13 @@ class Ask:
     retries: int = 0
 
 
+class Prepared(NamedTuple):
+    # Without its history, which thousands of calls in flight could not all hold.
+    ask: Ask
+    request: pb.CompactAndGenerateRequest
+    over: OverHttp
+
+
 class Harnesses:
     def __init__(self, parts: Parts, flights: Flights, secret: bytes) -> None:
         self._parts, self._flights, self._secret = parts, flights, secret
@@ -80,12 +87,15 @@ class Harnesses:
     async def settings(self, row: Row) -> pb.RolloutSettings:
         return await self._parts.cache.settings(row)
 
-    @asynccontextmanager
-    async def answer(self, row: Row, ask: Ask) -> AsyncIterator[pb.Call]:
-        """Send the call within the block. If that raises or is cancelled, it is not trained."""
+    async def prepare(self, row: Row, ask: Ask) -> Prepared:
         if ask.prefills and ask.history.replies[-1:] == [len(ask.history.messages) - 1]:
             raise InvalidRequestError("A reply cannot be prefilled. End with a user message.")
-        request, over = await self._prepare(row, ask)
+        return Prepared(replace(ask, history=echoes.Transcript(())), *await self._request(row, ask))
+
+    @asynccontextmanager
+    async def answer(self, row: Row, prepared: Prepared) -> AsyncIterator[pb.Call]:
+        """Send the call within the block. If that raises or is cancelled, it is not trained."""
+        ask, request, over = prepared
         options = repr((request.max_tokens, list(request.stop))).encode()
         digest = echoes.digest(over.match.asked.whole, options)
         stem = digest.hex()[:12]
@@ -105,9 +115,9 @@ class Harnesses:
             yield call
 
     async def count_tokens(self, row: Row, ask: Ask) -> int:
-        return await count_tokens(self._parts, *await self._prepare(row, ask))
+        return await count_tokens(self._parts, *await self._request(row, ask))
 
-    async def _prepare(self, row: Row, ask: Ask) -> tuple[pb.CompactAndGenerateRequest, OverHttp]:
+    async def _request(self, row: Row, ask: Ask) -> tuple[pb.CompactAndGenerateRequest, OverHttp]:
         settings, limits = await self.settings(row), self._parts.limits
         pinned = limits.load_json(settings.chat_template_kwargs_json, dict, "chat_template_kwargs")
         _check_options(ask.chat_template_kwargs, pinned)
@@ -130,7 +140,7 @@ class Harnesses:
         fill = partial(_fill, request, new, found.first, limits)
         inline = small and sum(said.size for said in new) <= _INLINE_BYTES
         files = fill() if inline else await asyncio.to_thread(fill)
-        return request, OverHttp(found, overridden(ask, settings.sampling), files)
+        return request, OverHttp(found, _overridden(ask, settings.sampling), files)
 
     async def _match(self, row: Row, ask: Ask, settings: pb.RolloutSettings) -> matcher.Match:
         tools = settings.tools_json if ask.tools_json is None else ask.tools_json
@@ -171,7 +181,7 @@ def _max_tokens(ask: Ask, pinned: pb.Sampling) -> int | None:
     return None if asked is None or pinned.HasField("max_tokens") else min(asked, 2**31)
 
 
-def overridden(ask: Ask, pinned: pb.Sampling) -> list[str]:
+def _overridden(ask: Ask, pinned: pb.Sampling) -> list[str]:
     """What the request asks of the sampling, and does not get."""
     honoured = () if pinned.HasField("max_tokens") else ("max_tokens",)
     lost = [
