@@ -34,7 +34,10 @@ def decode(data: bytes) -> Image.Image:
         image = ImageOps.exif_transpose(image)
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise InvalidRequestError(f"The image is corrupt: {error}") from None
-    if image.has_transparency_data:
+    if image.mode.startswith("I"):  # Pillow would clip it to white.
+        raise InvalidRequestError("The image is 16-bit greyscale. Convert it to 8 bits.")
+    # vLLM leaves an RGB file as it is, even if it names one of its colours as transparent.
+    if image.has_transparency_data and image.mode != "RGB":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 

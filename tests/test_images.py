@@ -229,6 +229,24 @@ def claiming(width, height):
     return png()[:12] + header + struct.pack(">I", zlib.crc32(header)) + png()[33:]
 
 
+def saved(image, **options):
+    image.save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "options", "seen"),
+    [
+        ("RGBA", (9, 9, 9, 0), {}, 255),
+        ("L", 9, {"transparency": 9}, 255),
+        ("RGB", (9, 9, 9), {"transparency": (9, 9, 9)}, 9),
+    ],
+)
+def test_a_trainer_sees_transparency_as_vllm_does(mode, colour, options, seen):
+    data = saved(Image.new(mode, (4, 4), colour), **options)
+    assert decoding.decode(data).getpixel((0, 0)) == (seen, seen, seen)
+
+
 def linked(url):
     return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
 
@@ -238,6 +256,7 @@ BAD = {
     "empty": (showing(b""), InvalidRequestError, "needs its data"),
     "cut short": (showing(png()[:120]), InvalidRequestError, "corrupt"),
     "another format": (showing(png(kind="TIFF")), InvalidRequestError, "not a PNG"),
+    "16 bits": (showing(saved(Image.new("I;16", (9, 9), 900))), InvalidRequestError, "16-bit"),
     "many pixels": (showing(claiming(8000, 8000)), LimitExceededError, "image_pixels"),
     "a bomb": (showing(claiming(60000, 60000)), InvalidRequestError, "too many pixels"),
     "many bytes": (showing(png() + bytes(20 * 2**20)), LimitExceededError, "image_bytes"),
@@ -370,6 +389,16 @@ def test_batches_carry_the_processors_inputs_or_refuse(vlm):
     other = type(processor())(processor().image_processor, processor().tokenizer, image_seq_len=9)
     with pytest.raises(SettingsMismatchError, match="other tokens"):
         make_batch(groups, processor=other)
+
+
+def test_a_batch_refuses_a_placeholder_that_would_take_another_traces_image(vlm):
+    vlm.engine.say("<image><end_of_utterance>")
+    for message in (user("Hi."), showing(png())):
+        rollout = vlm.client.start_rollout(run="stray")
+        rollout.generate([message])
+        rollout.finish(reward=1)
+    with pytest.raises(InvalidRequestError, match="placeholder and no image"):
+        make_batch(vlm.client.list_groups(run="stray"), processor=processor())
 
 
 def test_the_page_shows_each_image_once_and_plan_replays_them(vlm, tmp_path, capsys):

@@ -38,6 +38,14 @@ def row_inputs(rows: Sequence[Sequence[Trace]], input_ids: Any, processor: Any) 
             "The processor gives these images other tokens than they were sampled with. Use the "
             "served model's processor, as it loads."
         )
+    placeholder = processor.tokenizer.convert_tokens_to_ids(processor.image_token)
+    # The service refuses this in a trace with images, and cannot know what else a batch will hold.
+    for trace in (trace for row in rows for trace in row if not trace.images):
+        if placeholder in trace.token_ids:
+            raise InvalidRequestError(
+                f"Rollout {trace.rollout_id!r} has a trace with the image placeholder and no "
+                "image. The model would give it another trace's, so leave its group out."
+            )
     return processed.tensors | processed.token_types(input_ids)
 
 
