@@ -82,10 +82,11 @@ def test_a_custom_step_cannot_touch_new_messages(qwen):
         ("garbage", "robot"),
     ],
 )
-def test_a_faulty_step_fails_the_call_and_changes_nothing(qwen, step, cause):
+def test_a_faulty_step_fails_the_call_and_changes_nothing(qwen, caplog, step, cause):
     rollout, new = two_calls(qwen, step)
     with pytest.raises(StepFailedError, match=cause):
         rollout.generate(new)
+    assert "robot" not in caplog.text  # An error's message may quote a prompt.
     assert qwen.client.get_rollout(rollout.rollout_id).call_count == 2
 
 

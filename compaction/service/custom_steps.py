@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
@@ -44,7 +45,8 @@ def run(step: pb.CustomStep, seen: History, new: History, limits: Limits) -> His
         copies = {entry.message.SerializeToString(): entry for entry in seen}
         kept = tuple(_entry(item, originals.get(id(item)), copies, limits) for item in returned)
     except Exception as error:  # A user's function can fail in any way.
-        logger.exception("The step %s failed", step.name)
+        where = "".join(traceback.format_tb(error.__traceback__))  # Its message may quote a prompt.
+        logger.error("The step %s failed with %s:\n%s", step.name, type(error).__name__, where)
         raise StepFailedError(f"The step {step.name} failed: {error!r}") from None
     if not kept + new or _parted(kept + new) - _parted(seen + new):
         raise StepFailedError(
