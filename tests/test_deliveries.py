@@ -224,3 +224,19 @@ def test_a_reply_whose_loss_is_not_recorded_yet_can_be_collected(served, outage)
     outage.clear()
     assert agent.step().text == "Lost."
     assert shape(finished(served, agent.rollout)) == [(None, 2)]
+
+
+def test_a_call_that_waits_its_turn_is_refused_when_its_rollout_finishes(start, threads):
+    stack = start(http_port=0, limits={"calls_in_flight": 1})
+    first, waiting, last = (OpenAIAgent(stack.client.start_rollout()) for _ in range(3))
+    slow = held(stack, "Slow.")
+    running = threads.submit(first.step)
+    assert slow.started.wait(30)
+    refused = threads.submit(waiting.step)
+    waiting.sdk.models.list()
+    queued = threads.submit(last.step)
+    assert shape(finished(stack, waiting.rollout)) == [(None, 0)]
+    assert refused.exception(30).code == "rollout_finished"
+    slow.hold.set()
+    assert (running.result(30).text, queued.result(30).stop) == ("Slow.", "stop")
+    assert len(stack.engine.log) == 2
