@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 
 import httpx
 import openai
@@ -127,6 +128,20 @@ def test_only_new_messages_are_rendered_and_tokenized(served, kind, monkeypatch)
     agent.step()
     assert sum("second" in one for one in given) >= 2
     assert not any(old in one for one in given for old in ("first", "One.", "the bug"))
+
+
+@pytest.mark.parametrize("own", ["functions.read:0", "b64_YQ", "b64_é"])
+def test_a_models_own_call_ids_survive_a_harness_that_enforces_anthropics_pattern(served, own):
+    agent = AnthropicAgent(served.client.start_rollout(refuse_rewrites=True))
+    served.engine.say(said("", "a").replace('{"name"', f'{{"id": "{own}", "name"'))
+    agent.step()
+    use, answer = agent.history[1]["content"][-1], agent.history[2]["content"][0]
+    use["id"] = answer["tool_use_id"] = re.sub(r"[^a-zA-Z0-9_-]", "_", use["id"])
+    agent.step()
+    first, second = served.client.list_calls(agent.rollout.rollout_id)
+    assert (
+        first.proto.reply.message.tool_calls[0].id == second.proto.messages[0].tool_call_id == own
+    )
 
 
 def edit(index, **fields):

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from compaction import v1 as pb
-from compaction.api.anthropic_blocks import Message, Text, history
+from compaction.api.anthropic_blocks import Message, Text, history, use_id
 from compaction.api.bodies import Fields
 from compaction.api.dialect import SAMPLING, Json, constraints
 from compaction.core.echoes import Said, Transcript
@@ -97,7 +97,7 @@ def reply(call: pb.Call, model: str) -> Json:
         blocks.append({"type": "text", "text": said.content})
     for key, name, arguments in said.tool_calls:
         blocks.append(
-            {"type": "tool_use", "id": key, "name": name, "input": msgspec.Raw(arguments)}
+            {"type": "tool_use", "id": use_id(key), "name": name, "input": msgspec.Raw(arguments)}
         )
     reason, sequence = _stop(call)
     return {

@@ -1,6 +1,9 @@
 """Anthropic's content blocks, as OpenAI-shaped messages."""
 
+import base64
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal
 
 from msgspec import Raw, Struct
@@ -8,6 +11,9 @@ from msgspec import Raw, Struct
 from compaction.api import dialect
 from compaction.core.echoes import Said
 from compaction.core.errors import InvalidRequestError
+
+_WRAPPED = "b64_"
+_PLAIN_ID = re.compile(rf"(?!{_WRAPPED})[a-zA-Z0-9_-]+")
 
 
 class Text(Struct, tag="text", gc=False):
@@ -45,6 +51,20 @@ _Block = Text | _Image | _Thinking | _Use | _Result
 class Message(Struct, gc=False):
     role: Literal["system", "user", "assistant"]
     content: str | list[_Block] | None = None
+
+
+def use_id(call_id: str) -> str:
+    """Some models write ids outside Anthropic's pattern, which harnesses would change to fit it."""
+    if _PLAIN_ID.fullmatch(call_id):
+        return call_id
+    return _WRAPPED + base64.urlsafe_b64encode(call_id.encode()).decode().rstrip("=")
+
+
+def _call_id(given: str) -> str:
+    if given.startswith(_WRAPPED):
+        with suppress(ValueError):  # It is a harness's own.
+            return base64.urlsafe_b64decode(given.removeprefix(_WRAPPED) + "==").decode()
+    return given
 
 
 def history(system: str | list[Text] | None, messages: list[Message]) -> list[Said]:
@@ -88,7 +108,7 @@ def _reply(blocks: list[_Block]) -> Said:
     rest, calls, reasoning = [], [], ""
     for block in blocks:
         if isinstance(block, _Use):
-            calls.append((block.id, block.name, str(block.input, "utf-8")))
+            calls.append((_call_id(block.id), block.name, str(block.input, "utf-8")))
         elif isinstance(block, _Thinking):
             reasoning += block.thinking
         else:
@@ -103,5 +123,5 @@ def _result(block: _Result) -> Said:
     if block.is_error:  # Templates have no such flag, and the model must still learn of it.
         content = [Text("Error: "), *([Text(content)] if isinstance(content, str) else content)]
     said = _said("tool", content)
-    said.tool_call_id = block.tool_use_id
+    said.tool_call_id = _call_id(block.tool_use_id)
     return said
