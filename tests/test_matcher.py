@@ -11,6 +11,7 @@ import pytest
 
 from compaction.chat.template import Template
 from compaction.chat.tokenizer import Tokenizer
+from compaction.cli.main import main as command
 from tests.support.agents import AGENTS, AnthropicAgent, OpenAIAgent, finished, said, shape
 from tests.support.stack import TOOLS, free_port, running, tool, user
 
@@ -278,6 +279,22 @@ def test_the_compacted_context_continues_behind_a_full_history(served, kind, ste
     assert "result 0" in str(agent.history)
     assert "result 0" not in served.engine.prompt()
     assert shape(finished(served, agent.rollout)) == [(None, 3 + summarizes), ("compaction", 3)]
+
+
+@pytest.mark.parametrize("step", [{"clear_tool_results": {"keep": 1}}, {"summarize": {"keep": 0}}])
+def test_dropping_the_reply_of_a_call_that_compacted_compacts_again(served, step):
+    """As mini-swe-agent does after a format error. Uncompacted, the prompt might not fit."""
+    agent = after_two_turns(served, strategy={"trigger": {"every_calls": 2}, "steps": [step]})
+    summary = [said("A summary.")] * ("summarize" in step)
+    served.engine.say(*summary, said("", "c"), *summary, said("", "d"))
+    agent.step("third")
+    agent.history[-2:] = [user("That was no valid call.")]
+    agent.step("fourth")
+    assert "first" not in served.engine.prompt()
+    assert "no valid call" in served.engine.prompt()
+    traces = finished(served, agent.rollout)
+    assert (traces[-1].boundary.kind, len(traces[-1].boundary.steps)) == ("rewrite", 1)
+    assert command(["verify", agent.rollout.rollout_id, "--address", served.address]) == 0
 
 
 def test_a_rewrite_is_never_a_compaction(served):

@@ -66,7 +66,7 @@ class Compactor:
         return asked if asked.steps else own
 
     def _due(self, draft: Draft) -> str:
-        if not self.settings.strategy.steps or draft.rewritten or draft.boundary is not None:
+        if not self.settings.strategy.steps or draft.rewritten:
             return ""
         trigger, new = self.settings.strategy.trigger, entries_of(draft.messages)
         sizes = (self.parts.window - self.settings.summary_reserve, self.max_tokens)

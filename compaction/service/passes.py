@@ -1,5 +1,6 @@
 """One pass of a strategy over what the model has seen."""
 
+from copy import copy
 from dataclasses import replace
 
 from compaction import v1 as pb
@@ -19,12 +20,14 @@ class Pass:
     ) -> None:
         self._chat, self._plain, self._limits = chat, plain, limits
         self._seen, self._new = parent.history, entries_of(plain.messages)
+        if plain.history is not None:  # Some of the new messages are known replies.
+            self._new = plain.history[len(parent.history) :]
         if plain.added.goes_on:  # The reply is still being written.
             self._seen, self._new = self._seen[:-1], self._seen[-1:]
         self.tokens = plain.prompt.length
-        self._boundary = pb.Boundary(
-            kind=pb.BOUNDARY_KIND_COMPACTION, trigger=trigger, tokens_before=self.tokens
-        )
+        # A rewrite stays one, whatever the pass then removes.
+        self._boundary = copy(plain.boundary) or pb.Boundary(kind=pb.BOUNDARY_KIND_COMPACTION)
+        self._boundary.trigger, self._boundary.tokens_before = trigger, self.tokens
 
     @property
     def changed(self) -> bool:
@@ -50,8 +53,10 @@ class Pass:
         if not self.changed:
             return replace(self._plain, passed=True)
         draft = prompts.rebuilt(parent, self._whole, self._boundary)
-        history = self._seen + self._new
-        return replace(draft, messages=self._plain.messages, history=history, passed=True)
+        history, boundary = self._seen + self._new, draft.boundary or self._plain.boundary
+        return replace(
+            draft, messages=self._plain.messages, history=history, boundary=boundary, passed=True
+        )
 
     def _run(self, step: pb.Step, summary: str | None) -> History:
         name, seen, new = step.WhichOneof("step"), self._seen, self._new
