@@ -86,6 +86,9 @@ class LocalEngine:
         prompt_ids = prompt.ids()
         ids, logprobs, stopped = list[int](), list[float](), False
         images = self._images.of(prompt_ids, job.images) if job.images else {}
+        # Qwen-VL keeps the last images' shift of positions, and would apply it to a text prompt.
+        if hasattr(self._model.base_model, "rope_deltas"):
+            self._model.base_model.rope_deltas = None
         logits, cache = self._forward(prompt_ids, None, **images)
         while not cancelled.is_set():
             shaped = _shape(logits, sampling, prompt_ids, ids).log_softmax(-1)

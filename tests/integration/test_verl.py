@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tokenizers import AddedToken
-from transformers import AutoConfig, Qwen2VLConfig
+from transformers import AutoConfig
 
 from tests.support.engine import ScriptedEngine, routing
-from tests.support.environments import environment, programs
+from tests.support.environments import environment
 from tests.support.models import SMOL, Model
+from tests.support.qwen_vl import torchvision, vision_model
 from tests.support.trainers import SERVER, outcome, overrides, recipe
 
 pytestmark = pytest.mark.timeout(1200)
@@ -53,23 +53,10 @@ class QwenEngine(ScriptedEngine):
         return await super()._sample(say, prompt, settings, body)
 
 
-def vision_model(folder):
-    """Qwen2-VL's processor and config, on a small tokenizer. verl cannot load SmolVLM's."""
-    names = ["image_pad", "video_pad", "vision_start", "vision_end"]
-    markers = [AddedToken(f"<|{name}|>", special=True, normalized=False) for name in names]
-    model = Model(folder, "qwen2_5_vl", markers=markers)
-    Qwen2VLConfig(architectures=["Qwen2VLForConditionalGeneration"]).save_pretrained(folder)
-    kinds = {"processor_class": "Qwen2VLProcessor", "image_processor_type": "Qwen2VLImageProcessor"}
-    (folder / "preprocessor_config.json").write_text(json.dumps(kinds))
-    return model
-
-
 @pytest.fixture(scope="module")
 def step(tmp_path_factory):
     python = environment("verl", [*PACKAGES, *SERVER]) / "python"
-    # Qwen's processor needs torchvision, and PyPI's needs a CUDA torch.
-    wanted = "--no-deps", "torchvision=0.28.0=cpu_py311*", "libstdcxx", "libgcc"
-    libraries = programs("torchvision", *wanted).with_name("lib")
+    libraries = torchvision()
     folder = tmp_path_factory.mktemp("verl")
     model, vision = Model(folder / "model", "qwen3"), vision_model(folder / "vision")
     AutoConfig.from_pretrained(SMOL).save_pretrained(model.folder)
