@@ -356,6 +356,18 @@ def test_an_engine_that_expands_differently_or_does_not_say_fails_the_call(serve
         stack.client.start_rollout().generate([showing(png())])
 
 
+def test_new_weights_do_not_reuse_an_images_embeddings(serve):
+    stack = serve()
+    for version in (1, 2):
+        stack.client.set_weight_version(version)
+        stack.client.start_rollout().generate([showing(png(0), png(1))])
+    (a, b), later = stack.engine.uuids[-2:]
+    assert a != b
+    assert not {a, b} & {*later}
+    stack.client.start_rollout().generate([showing(png(0))])
+    assert stack.engine.uuids[-1] == later[:1]
+
+
 def test_vllm_without_its_token_route_is_not_sent_images(serve):
     with pytest.raises(InvalidRequestError, match="enable-scale-out"):
         serve(engine={"shape": "completions"}).client.start_rollout().generate([showing(png())])

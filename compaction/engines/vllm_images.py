@@ -17,9 +17,11 @@ class _Echo(msgspec.Struct):
 
 
 def request(fields: dict[str, Any], prompt: Prompt, pictures: Sequence[Picture]) -> bytes:
-    # With a uuid, vLLM finds an image in its processor's cache without hashing the pixels.
+    # vLLM caches an image's embeddings by its uuid alone, so that must change with the weights.
+    salt = fields["cache_salt"] or ""
     parts = [
-        {"type": "image_url", "url": data_url(p.data), "uuid": p.digest.hex()} for p in pictures
+        {"type": "image_url", "url": data_url(p.data), "uuid": p.digest.hex() + salt}
+        for p in pictures
     ]
     ids = unexpanded(prompt.ids(), pictures)
     return msgspec.json.encode(

@@ -57,6 +57,7 @@ async def _sample(llm: Any, body: dict[str, Any]) -> dict[str, Any]:
         prompt["cache_salt"] = body["cache_salt"]
     if parts := body.get("content_parts"):
         prompt["multi_modal_data"] = {"image": await asyncio.to_thread(_images, parts)}
+        prompt["multi_modal_uuids"] = {"image": [part.get("uuid") for part in parts]}
     (result,) = [result async for result in llm.generate(prompt, params, uuid.uuid4().hex)]
     return {
         "choices": [_choice(result)],

@@ -54,12 +54,13 @@ class SeeingEngine(ScriptedEngine):
 
     def __init__(self, model, options=WHOLE, **settings):
         super().__init__(model, **settings)
-        self.options, self.shown = options, []
+        self.options, self.shown, self.uuids = options, [], []
         self.otherwise = lambda prompt: Say(" Fine.<end_of_utterance>")
 
     async def _sample(self, say, prompt, settings, body):
         urls = [part["url"] for part in body.get("content_parts", ())]
         self.shown.append([base64.b64decode(url.partition(",")[2]) for url in urls])
+        self.uuids.append([part["uuid"] for part in body.get("content_parts", ())])
         files, placeholder, expanded = iter(self.shown[-1]), self.model.id("<image>"), []
         for token in prompt:
             data = next(files, None) if token == placeholder else None
