@@ -166,7 +166,7 @@ def test_the_page_loads_nothing_and_forbids_loading(qwen, page):
     shown = page(play(qwen, 1)[0])
 
     policies = [m.attributes["content"] for m in shown.find("meta") if "http-equiv" in m.attributes]
-    assert policies[0].startswith("default-src 'none'; style-src 'unsafe-inline';")
+    assert policies[0].startswith("default-src 'none'; img-src data:; style-src 'unsafe-inline';")
     assert not [element for element in shown.elements if "src" in element.attributes]
     assert not re.search(r"url\(|@import", shown.texts("style")[0])
 
@@ -217,7 +217,7 @@ def test_branches_rewrites_and_sub_agents_are_told_apart(qwen, show, page):
     assert "open (traces are as if it finished now)" in out
     assert re.search(r"== branch boundary: .*\ncall 3 .*, follows call 1\n", out)
     assert re.search(r"call 4 .*, conversation helper\n", out)
-    assert re.search(r"== rewrite boundary: .*\ncall 5 .*, follows call 2\n", out)
+    assert re.search(r"== rewrite boundary \(changed the history\): .*\ncall 5 .*, follows call 2\n", out)
     assert [text.split(":")[0] for text in shown.texts("summary")[2:]] == [
         "trace 1, from the start",
         "trace 2, after a branch",

@@ -175,7 +175,7 @@ def test_doctor_prints_what_the_template_and_engine_support(models, capsys):
     assert (found["reasoning format"], found["tool-call format"]) == ("gemma", "gemma")
     assert found["several tool results"] == "supported"
     assert found["text beside a tool call"].startswith("refused: The template moves a reply's text")
-    assert found["engine"].endswith("/v1/completions, window 4096, raw logprobs")
+    assert found["engine"].endswith("(/v1/completions), window 4096, raw logprobs")
 
 
 def test_doctor_fails_at_once_on_an_engine_that_is_away(models, capsys):

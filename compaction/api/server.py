@@ -34,9 +34,10 @@ _OPTIONS = {
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.max_pings_without_data": 0,
     "grpc.http2.min_ping_interval_without_data_ms": 5_000,
-    # Past 1,000 requests that Python has not picked up yet, gRPC starts to cancel them.
+    # Past 1,000 requests that Python has not picked up yet, or 30 s, gRPC starts to cancel them.
     "grpc.server.max_pending_requests": 100_000,
     "grpc.server.max_pending_requests_hard_limit": 100_000,
+    "grpc.server_max_unrequested_time_in_server": 600,
 }
 
 
