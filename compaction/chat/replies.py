@@ -15,6 +15,8 @@ class Read(NamedTuple):
     message: pb.Message
     malformed: list[pb.MalformedToolCall]
     written: pb.Written
+    # All of the ids, decoded.
+    text: str
 
 
 def read_reply(
@@ -24,7 +26,8 @@ def read_reply(
     markers = chat.tokenizer.markers
     # A caller's own stop token may be part of the format, as </tool_call> is, so it is parsed.
     closed = ids[-1] in chat.stop_ids
-    text = chat.tokenizer.decode(ids[:-1] if closed else ids)
+    whole = chat.tokenizer.decode(ids)
+    text = whole.removesuffix(chat.tokenizer.marker_of[ids[-1]]) if closed else whole
     parsed = chat.dialect.parser.parse(text, opening, chat.schemas)
     content = markers.reveal(parsed.content)
     if not closed:
@@ -49,7 +52,7 @@ def read_reply(
     ]
     own_stop = not closed and ids[-1] in sampling.stop_token_ids
     stop = chat.tokenizer.decode(ids[-1:]) if own_stop else ""
-    return Read(message, malformed, _written(chat, parsed, stop, salt))
+    return Read(message, malformed, _written(chat, parsed, stop, salt), markers.reveal(whole))
 
 
 def _written(chat: Chat, parsed: Parsed, stop: str, salt: str) -> pb.Written:
@@ -64,8 +67,8 @@ def _written(chat: Chat, parsed: Parsed, stop: str, salt: str) -> pb.Written:
 
 def read_raw(tokenizer: Tokenizer, ids: Sequence[int], sampling: pb.Sampling) -> Read:
     """A reply in a conversation of token ids has no format: it is all content."""
-    content = _before_stop(tokenizer, tokenizer.text(ids), ids, sampling)
-    return Read(pb.Message(role="assistant", content=content), [], pb.Written())
+    content = _before_stop(tokenizer, text := tokenizer.text(ids), ids, sampling)
+    return Read(pb.Message(role="assistant", content=content), [], pb.Written(), text)
 
 
 def _before_stop(tokenizer: Tokenizer, text: str, ids: Sequence[int], sampling: pb.Sampling) -> str:

@@ -90,9 +90,8 @@ class Generator:
         read = self._read(parent, draft, sampling, sample, call.call_id)
         call.conversation_id = parent.conversation_id or call.call_id
         call.conversation_name = parent.conversation_name or call.conversation_name
-        call.MergeFrom(
-            _sampled(draft, sampling, sample, read, model.tokenizer.text(sample.token_ids))
-        )
+        text = model.tokenizer.text(sample.token_ids) if draft.added.goes_on else read.text
+        call.MergeFrom(_sampled(draft, sampling, sample, read, text))
         record.opening, record.goes_on = draft.added.opening, draft.added.goes_on
         record.written.CopyFrom(read.written)
         record.raw = self.chat is None
