@@ -217,7 +217,9 @@ def test_branches_rewrites_and_sub_agents_are_told_apart(qwen, show, page):
     assert "open (traces are as if it finished now)" in out
     assert re.search(r"== branch boundary: .*\ncall 3 .*, follows call 1\n", out)
     assert re.search(r"call 4 .*, conversation helper\n", out)
-    assert re.search(r"== rewrite boundary \(changed the history\): .*\ncall 5 .*, follows call 2\n", out)
+    assert re.search(
+        r"== rewrite boundary \(changed the history\): .*\ncall 5 .*, follows call 2\n", out
+    )
     assert [text.split(":")[0] for text in shown.texts("summary")[2:]] == [
         "trace 1, from the start",
         "trace 2, after a branch",

@@ -1,41 +1,14 @@
 """One request: load parent -> strategy -> tokens -> engine -> check -> commit -> reply."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from copy import copy
-from dataclasses import dataclass, field
-from typing import NamedTuple, ParamSpec
 
 from compaction import v1 as pb
-from compaction.chat.chat import Chat
-from compaction.core import transcript
-from compaction.core.context import Context, entries_of, tools_of
-from compaction.core.errors import InvalidRequestError
-from compaction.core.tokens import unpack
-from compaction.service import checks, images, prompts
-from compaction.service.compactor import Compactor
+from compaction.service.action import Action, OverHttp
 from compaction.service.flights import require_same_request
-from compaction.service.generation import Files, Generator, Made, Parts
-from compaction.service.matcher import Match
-from compaction.service.prompts import Draft
-from compaction.store import calls
-from compaction.store import images as stored_images
+from compaction.service.generation import Parts
+from compaction.store import calls, images
 from compaction.store.database import Connection
-from compaction.store.rollouts import Row
-
-P = ParamSpec("P")
-
-# Above this, making the prompt would hold the event loop up for more than a thread costs.
-_INLINE_BYTES, _INLINE_MESSAGES = 32 * 1024, 32
-
-
-class OverHttp(NamedTuple):
-    match: Match
-    overridden: Sequence[str]
-    # The images of the new messages, which would make the request slow to copy and measure.
-    files: Files
 
 
 async def make_call(
@@ -65,32 +38,32 @@ async def _make(
     over: OverHttp | None,
 ) -> pb.Call:
     began, row = time.monotonic(), place.rollout
-    call = await _Call.load(parts, request, place, over)
-    action = await call.run()
-    made = [*(call.compactor.summary.made if call.compactor.summary else ()), action]
+    action = await Action.load(parts, request, place, over)
+    last = await action.run()
+    made = [*(action.compactor.summary.made if action.compactor.summary else ()), last]
     records, nonce = [one.record for one in made], secrets.randbits(63)
 
     def commit(db: Connection) -> int:
         number = calls.commit(db, place, request, digest, records, parts.limits, nonce)
-        stored_images.add(db, row, call.files)
+        images.add(db, row, action.files)
         if over:
-            over.match.record(db, row, number, action.record.call.reply)
+            over.match.record(db, row, number, last.record.call.reply)
         return number
 
     number = await parts.db.write(commit)
     # A child takes its parent's place, unless it is a branch: then more may come.
-    forked = action.record.call.boundary.kind == pb.BOUNDARY_KIND_BRANCH
-    parts.cache.advance(row, None if forked else place.parent, number, nonce, action.context)
+    forked = last.record.call.boundary.kind == pb.BOUNDARY_KIND_BRANCH
+    parts.cache.advance(row, None if forked else place.parent, number, nonce, last.context)
     for record in records:
         parts.metrics.count(record.call)
     parts.metrics.service_seconds.observe(time.monotonic() - began - sum(m.seconds for m in made))
-    return action.record.call
+    return last.record.call
 
 
 async def count_tokens(parts: Parts, request: pb.CompactAndGenerateRequest, over: OverHttp) -> int:
     """The length of the request's prompt, before any pass of the strategy."""
-    call = await _Call.load(parts, request, await _locate(parts, request), over)
-    return (await call.draft(await call.chat())).prompt.length
+    action = await Action.load(parts, request, await _locate(parts, request), over)
+    return (await action.draft(await action.chat())).prompt.length
 
 
 async def _locate(parts: Parts, request: pb.CompactAndGenerateRequest) -> calls.Place:
@@ -98,147 +71,3 @@ async def _locate(parts: Parts, request: pb.CompactAndGenerateRequest) -> calls.
     place = await parts.db.peek(calls.locate, *ids)
     place.rollout.require_clock(request.clock)
     return place
-
-
-@dataclass
-class _Call:
-    parts: Parts
-    request: pb.CompactAndGenerateRequest
-    row: Row
-    settings: pb.RolloutSettings
-    parent: Context
-    compactor: Compactor
-    over: OverHttp | None
-    # The request's, or only the new ones of a whole history that changes nothing.
-    messages: Sequence[pb.Message]
-    rewrites: bool = False
-    files: Files = field(default_factory=dict)
-
-    @classmethod
-    async def load(
-        cls,
-        parts: Parts,
-        request: pb.CompactAndGenerateRequest,
-        place: calls.Place,
-        over: OverHttp | None,
-    ) -> "_Call":
-        row = place.rollout
-        if request.parent_call_id and place.parent is None:
-            raise calls.missing(row, request.parent_call_id)
-        settings = await parts.cache.settings(row)
-        parent = Context()
-        if place.parent:
-            parent = await parts.cache.context(row, place.parent, place.parent_nonce)
-        request, files = await images.detach(request)
-        known = (parts, request, row, settings, parent)
-        call = cls(*known, Compactor(*known), over, request.messages)
-        await call._find_new({**files, **(over.files if over else {})})
-        return call
-
-    async def _find_new(self, given: Files) -> None:
-        """A whole history repeats what a strategy removed, which must cost and count nothing."""
-        parent, over = self.parent, self.over
-        self.rewrites = self.request.replace_history and bool(parent.history)
-        if self.rewrites and not over and self._tools() == parent.tools_json:
-            new = await asyncio.to_thread(transcript.new_messages, parent, self.messages)
-            if new is not None:
-                self.messages, self.rewrites = new, False
-        repeated = over.match.start - over.match.first if over else 0
-        self.files = await images.files_of(self.parts, self.row, self.messages[repeated:], given)
-
-    async def run(self) -> Made:
-        """Everything between loading and committing. It changes nothing."""
-        chat = None if self._is_raw() else await self.chat()
-        draft = await (self.draft(chat) if chat else self._draft_ids())
-        checks.check_rewrite(draft.boundary, self.settings)
-        if self.over and draft.added.goes_on:
-            raise InvalidRequestError("The history ends in a reply that was cut. Add a message.")
-        if chat:
-            draft = await self.compactor.apply(chat, draft)
-        room = self.parts.room(draft.prompt.length, self.settings.summary_reserve)
-        sampling = copy(self.settings.sampling)
-        sampling.max_tokens = self.compactor.max_tokens
-        sampling.stop.extend(self.request.stop)
-        generator = Generator(self.parts, self.row, self.settings, chat, self.files)
-        return await generator.generate(
-            self.compactor.follows(), draft, self._record(draft), sampling, room
-        )
-
-    async def chat(self) -> Chat:
-        chat = await self.parts.cache.chat(self.row, self.settings, self._tools())
-        return await images.seeing(self.parts, chat, self.parent, self.files)
-
-    def _is_raw(self) -> bool:
-        request, parent = self.request, self.parent
-        raw = bool(request.token_ids) or (parent.raw and not request.messages)
-        if request.parent_call_id and raw != parent.raw:
-            raise InvalidRequestError("A conversation takes messages or token_ids, never both.")
-        if raw and (self.settings.strategy.steps or request.HasField("compact") or request.summary):
-            raise InvalidRequestError(
-                "A strategy needs messages, and this conversation is made of token_ids. Start the "
-                "rollout with an empty strategy, and compact by replacing the history."
-            )
-        return raw
-
-    async def _draft_ids(self) -> Draft:
-        def build() -> Draft:
-            ids = unpack(self.request.token_ids)
-            checks.check_token_ids(ids, self.parts.model.vocab_size, "token_ids")
-            add = prompts.rewrite_ids if self.request.replace_history else prompts.append_ids
-            return add(self.parent, ids)
-
-        slow = self.request.replace_history or len(self.request.token_ids) > _INLINE_BYTES
-        return await _run(slow, build)
-
-    async def draft(self, chat: Chat) -> Draft:
-        parent, messages = self.parent, self.messages
-        large = self.request.ByteSize() > _INLINE_BYTES or len(messages) > _INLINE_MESSAGES
-        if large:  # Refuse what cannot fit before spending seconds to tokenize it.
-            size = sum(message.ByteSize() for message in messages) + len(self.request.summary)
-            self.parts.room(size // self.parts.model.tokenizer.most_bytes_a_token, 0, "at least ")
-        if self.over and self.over.match.boundary is not None:
-            return await asyncio.to_thread(self.over.match.draft, chat, parent, messages)
-        if self.rewrites:
-            return await asyncio.to_thread(prompts.rewrite, chat, parent, messages)
-        slow = large or chat.slow or bool(self.files) or not parent.history
-        return await _run(slow, prompts.append, chat, parent, messages)
-
-    def _tools(self) -> str | None:
-        given = tools_of(self.request)
-        return self.parent.tools_json if given is None else given
-
-    def _record(self, draft: Draft) -> pb.CallRecord:
-        request, entries, summary = self.request, draft.history, self.compactor.summary
-        call = pb.Call(
-            call_id=request.call_id,
-            parent_call_id=summary.accepted.record.call.call_id
-            if summary
-            else request.parent_call_id,
-            conversation_name=request.conversation_name,
-            purpose=pb.PURPOSE_ACTION,
-            replaces_history=draft.rewritten,
-            tools_json=tools_of(request),
-            overridden=self.over.overridden if self.over else (),
-        )
-        if not request.parent_call_id and self._tools() is not None:
-            entries = entries_of(draft.messages, task=True)
-        history = None if entries is None else pb.History(entries=entries, tools_json=self._tools())
-        return pb.CallRecord(call=call, history=history, progress=self._progress(draft))
-
-    def _progress(self, draft: Draft) -> pb.Progress:
-        progress = copy(self.parent.progress)
-        if draft.passed or draft.boundary is not None:
-            progress.calls_since_pass = 0
-            progress.tokens_after_pass = draft.prompt.length if draft.passed else 0
-        progress.calls_since_pass += 1
-        progress.summaries += self.compactor.summarized
-        said = [*(entry.message for entry in self.parent.history[-1:]), *draft.messages]
-        if draft.rewritten:
-            progress.transcript_messages, progress.transcript_hash = 0, b""
-            said = list(draft.messages)
-        transcript.extend(progress, said[:-1] if draft.added.goes_on else said)
-        return progress
-
-
-async def _run(slow: bool, build: Callable[P, Draft], *args: P.args, **kwargs: P.kwargs) -> Draft:
-    return await asyncio.to_thread(build, *args, **kwargs) if slow else build(*args, **kwargs)

@@ -21,7 +21,8 @@ from compaction.core.flags import KEEPS_HISTORY, reject_history_flags
 from compaction.core.limits import Limits
 from compaction.core.tree import HTTP_SUFFIX
 from compaction.service import checks, matcher
-from compaction.service.call import OverHttp, count_tokens, make_call
+from compaction.service.action import OverHttp
+from compaction.service.call import count_tokens, make_call
 from compaction.service.deliveries import Deliveries
 from compaction.service.flights import Flights
 from compaction.service.generation import Files, Parts
