@@ -22,7 +22,7 @@ test-postgres: $(INSTALLED) $(TEMPLATES)
 	$(BIN)/pytest tests --ignore tests/integration -n 2 --dist loadfile --postgres
 
 test-integration: $(INSTALLED) $(TEMPLATES) .cache/vllm/.installed .cache/grpcurl/bin/grpcurl
-	$(BIN)/pytest tests/integration -n 2 --dist loadfile --timeout 1800 -rPf --durations 15
+	$(BIN)/pytest tests/integration -n 2 --dist loadfile --timeout 1800 -rPf --show-capture=stdout
 
 lint: $(INSTALLED) $(PROTOC)
 	$(BIN)/ruff check .
