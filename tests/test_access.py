@@ -2,7 +2,6 @@
 
 import json
 import ssl
-import subprocess
 from urllib.request import Request, urlopen
 
 import grpc
@@ -11,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from compaction import Client, InvalidRequestError, UnauthenticatedError, UnavailableError
 from compaction.api.grpc import SERVICE
+from tests.support import tls
 from tests.support.stack import user
 
 TOKEN = "a-token-of-enough-length"
@@ -67,10 +67,7 @@ def test_a_config_that_would_be_unsafe_is_refused_before_listening(start, settin
 
 
 def test_tls_covers_grpc_and_http(start, tmp_path):
-    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
-    files = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*make.split(), *files], check=True, capture_output=True)
+    certificate, key = map(str, tls.certificate(tmp_path))
     stack = start(tls_key=key, tls_certificate=certificate, http_port=0)
 
     for untrusting in (False, True):

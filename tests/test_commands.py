@@ -1,24 +1,19 @@
 """What the commands that read from a service share."""
 
-import subprocess
-
 import pytest
 
 from compaction import Client
 from tests.support.commands import command
 from tests.support.stack import user
+from tests.support.tls import certificate
 
 TOKEN = "a-token-that-is-long-enough"
 
 
 @pytest.fixture
 def tls(tmp_path):
-    files = {"tls_certificate": str(tmp_path / "tls.crt"), "tls_key": str(tmp_path / "tls.key")}
-    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
-    request += ["-addext", "subjectAltName=IP:127.0.0.1"]
-    request += ["-out", files["tls_certificate"], "-keyout", files["tls_key"]]
-    subprocess.run(["openssl", *request], check=True, capture_output=True)
-    return files
+    public, key = certificate(tmp_path)
+    return {"tls_certificate": str(public), "tls_key": str(key)}
 
 
 def test_they_reach_a_service_with_tls_and_a_token_and_name_what_is_missing(

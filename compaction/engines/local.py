@@ -32,6 +32,10 @@ def load_model(name: str, has_vision: bool = False) -> Any:
     return model.to(device).eval()
 
 
+def window_of(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31 - 1
+
+
 def teacher_force(model: Any, token_ids: Sequence[int], **images: Any) -> list[float]:
     """Each token's logprob given those before it, as a trainer computes it. The first gets 0."""
     ids = torch.tensor([token_ids], device=model.device)
@@ -50,8 +54,7 @@ class LocalEngine:
         self._model, self._decode, self._vocab_size = model, decode, vocab_size
         self._images = ImageInputs(process)
         self._worker = ThreadPoolExecutor(1, "engine")
-        config = self._model.config.get_text_config()
-        self.window: int = getattr(config, "max_position_embeddings", None) or 2**31 - 1
+        self.window = window_of(self._model)
 
     def describe(self) -> str:
         return f"transformers on {self._model.device}, window {self.window}, either logprob mode"

@@ -37,7 +37,7 @@ class Card(msgspec.Struct):
     context_window: int | None = None
 
 
-class _Cards(msgspec.Struct):
+class Cards(msgspec.Struct):
     data: list[Card]
 
 
@@ -87,7 +87,7 @@ class Mapping(ABC):
         return frozenset({"temperature"}) if heated else RAW
 
     async def find_model(self) -> Card:
-        listed = await self.server.ask("/v1/models", _Cards)
+        listed = await self.server.ask("/v1/models", Cards)
         models = [card for card in listed.data if not card.parent]
         if not models:  # A gateway lists a model only once a worker serves it.
             raise UnavailableError(f"The engine at {self.server.name} lists no model.")

@@ -11,7 +11,7 @@ from compaction.chat.files import read_model
 from compaction.chat.pinned import pinned_tokenizer, require_pinned
 from compaction.chat.tokenizer import Tokenizer
 from compaction.core.errors import EngineFailedError, InvalidRequestError
-from compaction.engines.local import load_model, teacher_force
+from compaction.engines.local import load_model, teacher_force, window_of
 from compaction.training.images import processor_inputs
 
 
@@ -22,8 +22,7 @@ class LocalScorer:
         self.sees_images = read_model(name).has_vision
         self._name, self._model = name, load_model(name, self.sees_images)
         self._tokenizer: Tokenizer | None = None
-        config = self._model.config.get_text_config()
-        self.window: int = getattr(config, "max_position_embeddings", None) or 2**31 - 1
+        self.window = window_of(self._model)
 
     def obstacle(self, settings: pb.RolloutSettings) -> str:
         return "sampled with a LoRA adapter, which takes --engine" if settings.lora else ""

@@ -10,7 +10,7 @@ import msgspec
 from compaction import Trace
 from compaction import v1 as pb
 from compaction.core.errors import EngineFailedError, InvalidRequestError
-from compaction.engines.mapping import Card
+from compaction.engines.mapping import Cards
 from compaction.engines.server import Address, Server
 from compaction.engines.vllm import COMPLETIONS
 
@@ -18,10 +18,6 @@ T = TypeVar("T")
 
 # A paused engine holds a request for as long as it is paused.
 _TIMEOUT = aiohttp.ClientTimeout(total=1800, sock_connect=30)
-
-
-class _Cards(msgspec.Struct):
-    data: list[Card]
 
 
 class _Logprob(msgspec.Struct, gc=False):
@@ -50,7 +46,7 @@ class VllmScorer:
         if self._address.kind != "vllm":
             raise InvalidRequestError("--engine recomputes logprobs on vLLM only. Use --model.")
         self._name = f"The engine at {self._address.public}"
-        cards = self._run(lambda server: server.ask("/v1/models", _Cards)).data
+        cards = self._run(lambda server: server.ask("/v1/models", Cards)).data
         self._adapters = {card.id for card in cards if card.parent}
         self._models = [card for card in cards if not card.parent]
         if not self._models or not self._models[0].max_model_len:

@@ -18,11 +18,12 @@ from compaction import Client, UnauthenticatedError
 from compaction.engines.vllm_process import _FLAGS
 from tests.integration import test_real_vllm as real_vllm
 from tests.support.engine import Say, ScriptedEngine
-from tests.support.kubernetes import CHART, certificate, control_plane
+from tests.support.kubernetes import CHART, control_plane
 from tests.support.models import ROOT
 from tests.support.pods import Node
 from tests.support.postgres import PASSWORD
 from tests.support.stack import free_port, user, wait_until
+from tests.support.tls import certificate
 
 # Saves each pod its download.
 CACHED = {"HF_HUB_CACHE": constants.HF_HUB_CACHE}

@@ -28,9 +28,9 @@ from compaction.cluster import RolloutPool, ServiceHandle, read_traces, start_se
 from compaction.export.rows import SCHEMA, record_batches
 from tests.support import docs
 from tests.support.engine import Say, ScriptedEngine
-from tests.support.kubernetes import certificate
 from tests.support.models import ROOT
 from tests.support.stack import wait_until
+from tests.support.tls import certificate
 
 # Workers get this file's functions as code, and need not import the test tools.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])

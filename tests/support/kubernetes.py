@@ -11,6 +11,7 @@ import httpx
 from tests.support.environments import programs
 from tests.support.models import ROOT
 from tests.support.stack import free_port, wait_until
+from tests.support.tls import certificate
 
 CHART = ROOT / "deploy/helm/compaction"
 _PACKAGES = ("kubernetes-helm=4.2.0", "kubernetes-server=1.34.3", "etcd=3.4.16")
@@ -59,16 +60,6 @@ class Namespace:
 
     def _path(self, kind):
         return f"{_GROUPS.get(kind, 'api/v1')}/namespaces/{self.name}/{kind}"
-
-
-def certificate(folder):
-    """Self-signed, for the loopback addresses that tests use. Returns it and its key."""
-    files = folder / "tls.crt", folder / "tls.key"
-    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
-    names = ["-addext", "subjectAltName=IP:127.0.0.1,IP:127.0.7.1"]
-    output = ["-out", files[0], "-keyout", files[1]]
-    subprocess.run(["openssl", *request, *names, *output], check=True, capture_output=True)
-    return files
 
 
 @contextmanager
