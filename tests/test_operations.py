@@ -11,6 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from compaction import Client, EngineFailedError, InvalidRequestError, UnavailableError
+from compaction import v1 as pb
+from compaction.v1.service_pb2_grpc import CompactionServiceStub
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.stack import free_port, serve_process, user, wait_until
 
@@ -29,6 +31,15 @@ def scrape(port):
 
 def held(engine):
     return engine.say(Say("Slow.<|im_end|>", hold=threading.Event()))
+
+
+def refuses(address, rollout):
+    """With a deadline: a request that comes just as gRPC stops can wait out the whole drain."""
+    request = pb.GetRolloutRequest(rollout_id=rollout.rollout_id)
+    metadata = [("authorization", f"Bearer {TOKEN}")]
+    with grpc.insecure_channel(address) as channel:
+        asked = CompactionServiceStub(channel).GetRollout.future(request, 1, metadata)
+        return asked.code() == grpc.StatusCode.UNAVAILABLE
 
 
 def test_metrics_count_what_happened(start):
@@ -125,14 +136,7 @@ def test_a_process_takes_settings_logs_no_secret_and_drains(models, tmp_path, th
         call = threads.submit(rollout.generate, [user(SECRET)])
         assert slow.started.wait(60)
         process.terminate()
-
-        def refuses():
-            try:
-                client.get_rollout(rollout.rollout_id)
-            except UnavailableError:
-                return True
-
-        wait_until(refuses)
+        wait_until(lambda: refuses(process.address, rollout))
         slow.hold.set()
         assert call.result().content == "Slow."
         assert process.wait(60) == 0
