@@ -33,7 +33,8 @@ COPIES = """
     INSERT INTO outcomes SELECT key, request_hash, record FROM made, outcomes WHERE rollout = 1;
     INSERT INTO heads SELECT key, call_id FROM made, heads WHERE rollout = 1;
     INSERT INTO calls SELECT key, number, call_id, parent, whole, continues, excluded,
-        sampled_tokens, nonce, request_hash, record FROM made CROSS JOIN calls WHERE rollout = 1;
+        sampled_tokens, nonce, request_hash, added_token_ids, sampled_token_ids, fields, rest
+        FROM made CROSS JOIN calls WHERE rollout = 1;
     INSERT INTO log SELECT at, nonce, made.run, key, NULL, NULL, NULL FROM made, log
         WHERE position = 0;
     INSERT INTO log SELECT at + 1, nonce, made.run, NULL, made.group_id, at, NULL FROM made, log

@@ -54,9 +54,7 @@ def test_a_long_episode_completes_and_never_reads_what_was_compacted_away(models
         # With everything before the last boundary made unreadable, a restart goes on all the same.
         with closing(sqlite3.connect(tmp_path / "a.db")) as db, db:
             last = "(SELECT max(number) FROM calls WHERE whole)"
-            assert (
-                db.execute(f"UPDATE calls SET record = x'ff' WHERE number < {last}").rowcount > 900
-            )
+            assert db.execute(f"UPDATE calls SET rest = x'ff' WHERE number < {last}").rowcount > 900
         with running(model, engine, tmp_path / "a.db") as stack:
             stack.client.resume_rollout("long").generate([result("After.")])
             assert "TASK" in engine.prompt()

@@ -103,7 +103,7 @@ def test_a_damaged_record_fails_its_own_rollout_and_no_other(service, verify, ca
 @pytest.mark.parametrize(
     ("query", "said"),
     [
-        ("UPDATE calls SET record = x'ff' WHERE call_id = 'b'", "durable: the service cannot read"),
+        ("UPDATE calls SET fields = x'ff' WHERE call_id = 'b'", "durable: the service cannot read"),
         ("UPDATE rollouts SET calls = 5", "durable: 5 calls were committed, 6 are stored"),
         ("UPDATE calls SET sampled_tokens = 99", "whole: the traces train"),
         ("UPDATE calls SET continues = 0 WHERE call_id = 'b'", "declared: trace 1 does not run"),

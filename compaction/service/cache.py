@@ -17,7 +17,7 @@ from compaction.core.context import Context
 from compaction.service import gate
 from compaction.service.metrics import Metrics
 from compaction.service.pins import Pins
-from compaction.store import calls, images, rollouts
+from compaction.store import images, records, rollouts
 from compaction.store.database import Connection, Database
 from compaction.store.rollouts import Row
 
@@ -62,7 +62,7 @@ class Cache:
         if held := self._get((row.identity, number)):
             _, context = held
             return gate.weight(context.tokens.length, context.progress)
-        record = await self._db.read(calls.record, row, number)
+        record = await self._db.read(records.one, row, number)
         usage = record.call.usage
         return gate.weight(usage.prompt_tokens + usage.sampled_tokens, record.progress)
 
@@ -94,4 +94,4 @@ class Cache:
 
 
 def _load_context(db: Connection, row: Row, number: int) -> Context:
-    return Context.of(calls.path(db, row, number))
+    return Context.of(records.path(db, row, number))

@@ -7,7 +7,7 @@ from compaction import v1 as pb
 from compaction.service.action import Action, OverHttp
 from compaction.service.flights import require_same_request
 from compaction.service.generation import Parts
-from compaction.store import calls, images
+from compaction.store import calls, images, records
 from compaction.store.database import Connection
 
 
@@ -19,7 +19,7 @@ async def make_call(
     if place.number is not None:
         require_same_request(request.call_id, place.request_hash, digest)
         parts.metrics.retries.inc()
-        return (await parts.db.read(calls.record, row, place.number)).call
+        return (await parts.db.read(records.one, row, place.number)).call
     calls.require_room(row, parts.limits)
     weight = await parts.cache.weight(row, place.parent) if place.parent else 0
     size = request.ByteSize() + (sum(map(len, over.files.values())) if over else 0)
@@ -41,10 +41,10 @@ async def _make(
     action = await Action.load(parts, request, place, over)
     last = await action.run()
     made = [*(action.compactor.summary.made if action.compactor.summary else ()), last]
-    records, nonce = [one.record for one in made], secrets.randbits(63)
+    kept, nonce = [one.record for one in made], secrets.randbits(63)
 
     def commit(db: Connection) -> int:
-        number = calls.commit(db, place, request, digest, records, parts.limits, nonce)
+        number = calls.commit(db, place, request, digest, kept, parts.limits, nonce)
         images.add(db, row, action.files)
         if over:
             over.match.record(db, row, number, last.record.call.reply)
@@ -54,7 +54,7 @@ async def _make(
     # A child takes its parent's place, unless it is a branch: then more may come.
     forked = last.record.call.boundary.kind == pb.BOUNDARY_KIND_BRANCH
     parts.cache.advance(row, None if forked else place.parent, number, nonce, last.context)
-    for record in records:
+    for record in kept:
         parts.metrics.count(record.call)
     parts.metrics.service_seconds.observe(time.monotonic() - began - sum(m.seconds for m in made))
     return last.record.call

@@ -17,7 +17,7 @@ from compaction.core.asked import Asked
 from compaction.core.context import Context, reply_entry
 from compaction.service import prompts
 from compaction.service.prompts import Draft
-from compaction.store import calls, prefixes
+from compaction.store import calls, prefixes, records
 from compaction.store.database import Connection
 from compaction.store.prefixes import Hit, Kind
 from compaction.store.rollouts import Row
@@ -121,7 +121,7 @@ def match(db: Connection, row: Row, asked: Asked) -> Match:
         if edited:
             found.boundary.first_changed_message = max(shared, found.start)
     for at, hit in sampled.items():
-        found.sampled[at] = reply_entry(calls.record(db, row, hit.number))
+        found.sampled[at] = reply_entry(records.one(db, row, hit.number))
     return found
 
 

@@ -12,7 +12,7 @@ from compaction.core.errors import (
     NotFoundError,
     UnavailableError,
 )
-from compaction.store import calls, cursors, images, rollouts
+from compaction.store import calls, cursors, images, records, rollouts
 from compaction.store.database import Connection, Database
 from compaction.store.rollouts import Row
 
@@ -20,6 +20,7 @@ from compaction.store.rollouts import Row
 class _Plan(NamedTuple):
     outcome: pb.Outcome
     trained: set[str]
+    rewards: dict[str, float]
     trained_tokens: int
     chains: list[list[tree.Node]]
 
@@ -75,16 +76,22 @@ class TraceReader:
         """Each trace is a read of its own, so no transaction is open while one is sent."""
         try:
             for row in rows:
-                plan = await self._db.read(_plan, row)
+                plan, message = await self._db.read(_first, row)
                 count = max(len(plan.chains), 1)
                 for index in range(count):
-                    message = await self._db.read(_message, row, plan, index)
+                    if index:
+                        message = await self._db.read(_message, row, plan, index)
                     message.last = row is rows[-1] and index == count - 1
                     message.cursor = after if message.last else before
                     yield message
         except NotFoundError:
             # Reading again from the last cursor meets the gap, and treats it as was asked.
             raise UnavailableError(f"Rollout {row.rollout_id!r} was deleted meanwhile.") from None
+
+
+def _first(db: Connection, row: Row) -> tuple[_Plan, pb.ListTracesResponse]:
+    plan = _plan(db, row)
+    return plan, _message(db, row, plan, 0)
 
 
 def _plan(db: Connection, row: Row) -> _Plan:
@@ -94,29 +101,27 @@ def _plan(db: Connection, row: Row) -> _Plan:
         outcome.received.call_ids.extend(calls.heads(db, row))
     trained = tree.trained(nodes, outcome)
     tokens = sum(node.sampled_tokens for node in nodes if node.call_id in trained)
-    return _Plan(outcome, trained, tokens, tree.chains(nodes, trained))
+    return _Plan(outcome, trained, dict(outcome.call_rewards), tokens, tree.chains(nodes, trained))
 
 
 def _message(db: Connection, row: Row, plan: _Plan, index: int) -> pb.ListTracesResponse:
-    rollout = rollouts.describe(row, plan.outcome)
-    if index:
-        rollout.ClearField("metadata_json")
-    trace = None
-    if plan.chains:
-        chain = plan.chains[index]
-        path = [record.call for record in calls.path(db, row, chain[-1].number)]
-        trace = traces.build_trace(path, len(chain), plan.trained, plan.outcome.call_rewards)
-        for image in trace.images:
-            image.data = images.data(db, row, image.digest)
-        if trace.images:
-            trace.image_options_json = rollouts.settings(db, row).image_options_json
-    return pb.ListTracesResponse(
-        rollout=rollout,
-        trace=trace,
+    message = pb.ListTracesResponse(
+        rollout=rollouts.describe(row, plan.outcome),
         trace_index=index,
         trace_count=len(plan.chains),
         rollout_trained_tokens=plan.trained_tokens,
     )
+    if index:
+        message.rollout.ClearField("metadata_json")
+    if plan.chains:
+        trace, chain = message.trace, plan.chains[index]
+        path = records.pieces(db, row, chain[-1].number)
+        traces.lay_out(trace, path, chain, plan.trained, plan.rewards)
+        for image in trace.images:
+            image.data = images.data(db, row, image.digest)
+        if trace.images:
+            trace.image_options_json = rollouts.settings(db, row).image_options_json
+    return message
 
 
 def get_rollout(db: Connection, request: pb.GetRolloutRequest) -> pb.GetRolloutResponse:
@@ -127,12 +132,12 @@ def get_rollout(db: Connection, request: pb.GetRolloutRequest) -> pb.GetRolloutR
     )
     if request.call_id:
         number = calls.number_of(db, row, request.call_id)
-        path = [record.call for record in calls.path(db, row, number)]
-        response.calls.append(path[-1])
-        response.prompt_token_ids = traces.token_ids(path[:-1]) + path[-1].added_token_ids
+        *before, own = records.pieces(db, row, number)
+        response.calls.append(records.one(db, row, number).call)
+        response.prompt_token_ids = traces.token_ids(before) + own.added_token_ids
     elif request.page_size:
         after = page_position(request.page_token)
-        response.calls.extend(calls.page(db, row, after, request.page_size))
+        response.calls.extend(records.page(db, row, after, request.page_size))
         if (last := after + len(response.calls)) < row.calls:
             response.next_page_token = str(last)
     else:
@@ -141,7 +146,7 @@ def get_rollout(db: Connection, request: pb.GetRolloutRequest) -> pb.GetRolloutR
 
 
 def _head(db: Connection, row: Row, number: int) -> pb.Head:
-    call = calls.record(db, row, number).call
+    call = records.one(db, row, number).call
     return pb.Head(
         call_id=call.call_id,
         conversation_id=call.conversation_id,

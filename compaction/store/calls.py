@@ -1,9 +1,7 @@
 """Queries on the tree of calls."""
 
 import time
-from bisect import bisect
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 from compaction import v1 as pb
@@ -12,9 +10,9 @@ from compaction.core.context import holds_whole_prompt
 from compaction.core.errors import NotFoundError
 from compaction.core.limits import Limits
 from compaction.core.tokens import WIDTH
-from compaction.store import rollouts
+from compaction.store import records, rollouts
 from compaction.store.database import LOCK, Connection, essential
-from compaction.store.rollouts import COLUMNS, PAGE_BYTES, Row
+from compaction.store.rollouts import COLUMNS, Row
 
 
 class RacedError(Exception):
@@ -57,7 +55,7 @@ def commit(
     place: Place,
     request: pb.CompactAndGenerateRequest,
     request_hash: bytes,
-    records: Sequence[pb.CallRecord],
+    made: Sequence[pb.CallRecord],
     limits: Limits,
     nonce: int,
 ) -> int:
@@ -67,9 +65,9 @@ def commit(
         now = locate(db, row.rollout_id, request.call_id, request.parent_call_id)
         if now[1:] != place[1:]:
             raise RacedError
-    require_room(row, limits, len(records))
+    require_room(row, limits, len(made))
     numbers = {request.parent_call_id: place.parent or 0}
-    for number, record in enumerate(records, row.calls + 1):
+    for number, record in enumerate(made, row.calls + 1):
         parent = numbers[record.call.parent_call_id]
         _insert(db, row, number, parent, record, (nonce, request_hash))
         numbers[record.call.call_id] = number
@@ -98,8 +96,8 @@ def _insert(
     continues = extends and not call.HasField("boundary")
     shape = (row.key, number, call.call_id, parent, *map(int, (whole, continues, call.excluded)))
     db.execute(
-        "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*shape, call.usage.sampled_tokens, *stamp, record.SerializeToString()),
+        "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (*shape, call.usage.sampled_tokens, *stamp, *records.columns(record)),
     )
 
 
@@ -156,32 +154,6 @@ def missing(row: Row, call_id: str) -> NotFoundError:
     return NotFoundError(f"Rollout {row.rollout_id!r} has no call {call_id!r}.")
 
 
-def record(db: Connection, row: Row, number: int) -> pb.CallRecord:
-    query = "SELECT record FROM calls WHERE rollout = ? AND number = ?"
-    if (found := db.execute(query, (row.key, number)).fetchone()) is None:
-        raise rollouts.missing(row.rollout_id)
-    return pb.CallRecord.FromString(found[0])
-
-
-def path(db: Connection, row: Row, number: int) -> list[pb.CallRecord]:
-    """The call and its ancestors, oldest first, back to the nearest that has its whole prompt."""
-    found = db.execute(
-        """
-        WITH RECURSIVE up (at) AS (
-            SELECT CAST(:number AS BIGINT) UNION ALL
-            SELECT (SELECT parent FROM calls WHERE rollout = :key AND number = at AND whole = 0)
-            FROM up WHERE at > 0
-        )
-        SELECT at, (SELECT record FROM calls WHERE rollout = :key AND number = at)
-        FROM up WHERE at > 0
-        """,
-        {"key": row.key, "number": number},
-    ).fetchall()
-    if found[0][1] is None:
-        raise rollouts.missing(row.rollout_id)
-    return [pb.CallRecord.FromString(stored) for _, stored in sorted(found)]
-
-
 def nodes(db: Connection, row: Row) -> list[tree.Node]:
     query = f"SELECT {', '.join(tree.Node._fields)} FROM calls WHERE rollout = ? ORDER BY number"
     return list(map(tree.Node._make, db.execute(query, (row.key,)).fetchall()))
@@ -195,12 +167,3 @@ def heads(db: Connection, row: Row) -> dict[str, int]:
         (row.key,),
     )
     return dict(found.fetchall())
-
-
-def page(db: Connection, row: Row, after: int, size: int) -> list[pb.Call]:
-    between = "FROM calls WHERE rollout = ? AND number > ? AND number <= ? ORDER BY number"
-    lengths = db.execute(f"SELECT length(record) {between}", (row.key, after, after + size))
-    filled = list(accumulate(length for (length,) in lengths.fetchall()))
-    last = after + min(size, bisect(filled, PAGE_BYTES) + 1)
-    found = db.execute(f"SELECT record {between}", (row.key, after, last)).fetchall()
-    return [pb.CallRecord.FromString(stored).call for (stored,) in found]

@@ -36,6 +36,7 @@ _SETTINGS = """
     SET enable_bitmapscan = off;
     SET enable_hashjoin = off;
     SET enable_mergejoin = off;
+    SET enable_material = off;
     SET jit = off;
 """
 

@@ -69,6 +69,7 @@ MIGRATIONS = [
     -- number counts a rollout's calls from 1 in commit order; parent is 0 on a first call.
     -- whole: the record holds its whole prompt. continues: it is in its parent's trace.
     -- nonce is random: a database that lost its latest commits gives numbers out again.
+    -- The last four columns are the record. See records.py.
     CREATE TABLE calls (
         rollout INTEGER NOT NULL REFERENCES rollouts ON DELETE CASCADE,
         number INTEGER NOT NULL,
@@ -80,7 +81,10 @@ MIGRATIONS = [
         sampled_tokens INTEGER NOT NULL,
         nonce INTEGER NOT NULL,
         request_hash BLOB NOT NULL,
-        record BLOB NOT NULL,
+        added_token_ids BLOB NOT NULL,
+        sampled_token_ids BLOB NOT NULL,
+        fields BLOB NOT NULL,
+        rest BLOB NOT NULL,
         UNIQUE (rollout, number),
         UNIQUE (rollout, call_id)
     );

@@ -3,8 +3,8 @@
 import sqlite3
 from contextlib import closing
 
-from compaction import v1 as pb
 from compaction.cli.main import main
+from compaction.store import records
 
 
 def command(capsys, name, address):
@@ -24,8 +24,8 @@ def execute(store, query, *values):
 
 def edit_call(store, rollout_id, call_id, edit):
     where = "WHERE call_id = ? AND rollout = (SELECT key FROM rollouts WHERE rollout_id = ?)"
-    ((stored,),) = execute(store, f"SELECT record FROM calls {where}", call_id, rollout_id)
-    record = pb.CallRecord.FromString(stored)
+    (stored,) = execute(store, f"SELECT {records.COLUMNS} FROM calls {where}", call_id, rollout_id)
+    record = records.from_columns(stored)
     edit(record.call)
-    query = f"UPDATE calls SET record = ? {where}"
-    execute(store, query, record.SerializeToString(), call_id, rollout_id)
+    query = f"UPDATE calls SET ({records.COLUMNS}) = (?, ?, ?, ?) {where}"
+    execute(store, query, *records.columns(record), call_id, rollout_id)
