@@ -6,12 +6,13 @@ import json
 import random
 import socket
 import threading
+from itertools import pairwise
 
 import httpx
 import pytest
 
 from compaction.api import splitting
-from compaction.core.echoes import Transcript
+from compaction.core.echoes import Said
 from tests.support.agents import AGENTS, OpenAIAgent, finished, said, shape
 from tests.support.engine import Say
 from tests.support.stack import user, wait_until
@@ -54,6 +55,7 @@ BAD = {
     "a list": b"[]",
     "no messages": b'{"model":"m"}',
     "empty messages": body(b""),
+    "two lists": body(more=b',"messages":[%b]' % HELLO),
     "not a message": body(b"5"),
     "unknown role": body(b'{"role":"robot","content":"Hi."}'),
     "content is a number": body(b'{"role":"user","content":5}'),
@@ -153,14 +155,15 @@ def test_a_history_far_past_the_window_goes_on_under_a_strategy(served, kind):
     assert sum(calls for _, calls in shape(finished(served, agent.rollout))) == 14
 
 
-def test_a_call_does_not_hold_its_history_while_it_generates(served, threads):
+def test_a_call_does_not_hold_its_parsed_history_while_it_generates(served, threads):
     agent = OpenAIAgent(served.client.start_rollout(), task="Held?")
     agent.step()
     agent.tell("More.")
     slow = served.engine.say(Say(said(), hold=threading.Event()))
     asking = threads.submit(agent.step)
     assert slow.started.wait(30)
-    held = [one.messages for one in gc.get_objects() if type(one) is Transcript]
+    lists = [one for one in gc.get_objects() if type(one) is list]
+    held = [item for one in lists for item in one if type(item) is Said]
     slow.hold.set()
     asking.result()
     assert "Held?" not in str(held)
@@ -199,6 +202,6 @@ def test_splitting_agrees_with_a_parser(monkeypatch):
         fields = [("messages", messages), (text(), [text()]), ("x", {"messages": [1, 2]})]
         whole = dict(rng.sample(fields, 3))
         encoded = json.dumps(whole, indent=rng.choice([None, 1])).encode()
-        rest, pieces = splitting.split(bytearray(encoded))
+        rest, starts, _ = splitting.split(bytearray(encoded))
         assert json.loads(rest) == whole | {"messages": []}
-        assert [json.loads(bytes(piece)) for piece in pieces] == messages
+        assert [json.loads(encoded[a : b - 1]) for a, b in pairwise(starts)] == messages

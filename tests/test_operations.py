@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from compaction import Client, EngineFailedError, InvalidRequestError, UnavailableError
 from compaction import v1 as pb
 from compaction.v1.service_pb2_grpc import CompactionServiceStub
+from tests.support.agents import OpenAIAgent
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.stack import free_port, serve_process, user, wait_until
 
@@ -69,6 +70,16 @@ def test_metrics_count_what_happened(start):
     }
     found = scrape(port)
     assert {name: found[name] for name in expected} == expected
+
+
+def test_remembered_bodies_count_in_the_cache_and_go_with_their_rollout(start):
+    stack = start(http_port=0, metrics_port=(port := free_port()))
+    agent = OpenAIAgent(stack.client.start_rollout())
+    agent.history[0]["notes"] = "-" * 10**6
+    agent.step()
+    assert 10**6 < scrape(port)["cache_bytes"] < 2 * 10**6
+    agent.rollout.finish()
+    assert scrape(port)["cache_bytes"] < 10**5
 
 
 def test_a_paused_engine_does_not_fail_liveness(start, threads):

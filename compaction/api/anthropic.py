@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from compaction import v1 as pb
-from compaction.api.anthropic_blocks import Message, Text, history, use_id
-from compaction.api.bodies import Fields
+from compaction.api.anthropic_blocks import Message, Text, messages, system, use_id
+from compaction.api.bodies import Fields, decode
 from compaction.api.dialect import SAMPLING, Json, constraints
-from compaction.core.echoes import Said, Transcript
+from compaction.core.echoes import Said
 from compaction.core.errors import CompactionError, ContextOverflowError
 from compaction.service.harness import Ask
 
@@ -75,7 +75,7 @@ def ask(fields: Fields) -> Ask:
     if (output := fields.take("output_config", _Output)) and output.effort:
         options["reasoning_effort"] = output.effort
     asked = Ask(
-        Transcript(history(fields.take("system", str | list[Text]), fields.messages(Message))),
+        system(fields.take("system", str | list[Text])),
         tools_json=None if tools is None else msgspec.json.encode(shaped).decode(),
         sampling=fields.given(SAMPLING),
         constraints=overridden,
@@ -86,6 +86,10 @@ def ask(fields: Fields) -> Ask:
     )
     fields.refuse_rest(_HARMLESS, _NEUTRAL)
     return asked
+
+
+def said(raw: memoryview, what: str) -> list[Said]:
+    return messages(decode(raw, Message, what))
 
 
 def reply(call: pb.Call, model: str) -> Json:

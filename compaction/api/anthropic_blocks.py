@@ -67,17 +67,15 @@ def _call_id(given: str) -> str:
     return given
 
 
-def history(system: str | list[Text] | None, messages: list[Message]) -> list[Said]:
-    found = [_said("system", system)] if system else []
-    for message in messages:
-        content = message.content or ""
-        if isinstance(content, str):
-            found.append(Said(message.role, content))
-        elif message.role == "assistant":
-            found.append(_reply(content))
-        else:
-            found += _answers(message.role, content)
-    return found
+def system(content: str | list[Text] | None) -> list[Said]:
+    return [_said("system", content)] if content else []
+
+
+def messages(message: Message) -> list[Said]:
+    content = message.content or ""
+    if isinstance(content, str):
+        return [Said(message.role, content)]
+    return [_reply(content)] if message.role == "assistant" else _answers(message.role, content)
 
 
 def _answers(role: str, blocks: list[_Block]) -> list[Said]:
@@ -108,7 +106,7 @@ def _reply(blocks: list[_Block]) -> Said:
     rest, calls, reasoning = [], [], ""
     for block in blocks:
         if isinstance(block, _Use):
-            calls.append((_call_id(block.id), block.name, str(block.input, "utf-8")))
+            calls.append((_call_id(block.id), block.name, _text(block.input)))
         elif isinstance(block, _Thinking):
             reasoning += block.thinking
         else:
@@ -116,6 +114,13 @@ def _reply(blocks: list[_Block]) -> Said:
     said = _said("assistant", rest)
     said.reasoning, said.tool_calls = reasoning, calls
     return said
+
+
+def _text(raw: Raw) -> str:
+    try:
+        return str(raw, "utf-8")
+    except UnicodeDecodeError:
+        raise InvalidRequestError("The body is not UTF-8.") from None
 
 
 def _result(block: _Result) -> Said:

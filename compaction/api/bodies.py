@@ -2,19 +2,15 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from compaction import v1 as pb
-from compaction.api.splitting import split
 from compaction.core.echoes import require_few_values
 from compaction.core.errors import InvalidRequestError, LimitExceededError, UnavailableError
-
-# Up to this, one call of the parser is over in a few milliseconds, whatever the body holds.
-_WHOLE_BYTES = 2**20
 
 
 class TooLargeError(LimitExceededError):
@@ -71,27 +67,18 @@ async def _piece(request: web.Request) -> bytes:
 
 
 class Fields:
-    def __init__(self, body: bytearray) -> None:
-        rest, self._messages = split(body) if len(body) > _WHOLE_BYTES else (body, [])
-        self._left: dict[str, msgspec.Raw] = _decode(rest, dict[str, msgspec.Raw], "The body")
+    def __init__(self, body: bytes) -> None:
+        self._left: dict[str, msgspec.Raw] = decode(body, dict[str, msgspec.Raw], "The body")
 
     def take(self, name: str, kind: Any) -> Any:
         """None if the field is missing or null."""
         raw = self._left.pop(name, b"null")
-        if name != "messages":
-            require_few_values(str(raw, "latin-1"), name[:64])
-        return _decode(raw, kind | None, name[:64])
+        require_few_values(str(raw, "latin-1"), name[:64])
+        return decode(raw, kind | None, name[:64])
 
     def given(self, kinds: Mapping[str, Any]) -> dict[str, Any]:
         values = {name: self.take(name, kinds[name]) for name in kinds.keys() & self._left.keys()}
         return {name: value for name, value in values.items() if value is not None}
-
-    def messages(self, kind: Any) -> list[Any]:
-        apart = [_decode(raw, kind, f"messages[{at}]") for at, raw in enumerate(self._messages)]
-        whole = self.take("messages", list[kind]) or []
-        if whole and apart:
-            raise InvalidRequestError("The body has `messages` twice.")
-        return whole or apart
 
     def refuse_rest(self, harmless: Collection[str], neutral: Mapping[str, list[Any]]) -> None:
         """`harmless` fields never change a reply, and `neutral` ones do not at those values."""
@@ -105,10 +92,10 @@ class Fields:
                 )
 
 
-def _decode(raw: Any, kind: Any, what: str) -> Any:
-    with suppress(RecursionError):
-        try:
-            return msgspec.json.decode(raw, type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise InvalidRequestError(f"{what} is not valid: {str(error)[:300]}.") from None
-    raise LimitExceededError(f"{what} is nested too deeply (limits.json_depth).")
+def decode(raw: Any, kind: Any, what: str) -> Any:
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequestError(f"{what} is not valid: {str(error)[:300]}.") from None
+    except RecursionError:
+        raise LimitExceededError(f"{what} is nested too deeply (limits.json_depth).") from None

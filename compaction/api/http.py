@@ -3,16 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import msgspec
 from aiohttp import web
 
-from compaction.api import anthropic, bodies, openai
+from compaction.api import anthropic, bodies, histories, openai
 from compaction.api.dialect import Dialect, Json
-from compaction.core.errors import InvalidRequestError, NotFoundError
-from compaction.service.harness import Ask, Prepared
+from compaction.core.errors import NotFoundError
+from compaction.service.harness import Ask, History, Prepared
 from compaction.service.service import Service
 from compaction.store.rollouts import Row
 
@@ -20,7 +19,6 @@ from compaction.store.rollouts import Row
 KEEP_ALIVE_SECONDS = 5.0
 OVERRIDDEN = "x-compaction-overridden"
 
-_INLINE_BYTES = 64 * 1024
 _STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 # By gRPC code. SDKs retry a 409 or a 429, so neither stands for what a retry cannot mend.
 _STATUSES = {
@@ -78,13 +76,13 @@ class _Exchange:
             self._stop_pings()
 
     async def generate(self, row: Row) -> web.StreamResponse:
-        prepared, settings = await self._prepare(row), await self._harnesses.settings(row)
+        prepared, settings = await self._prepare(row), await self._harnesses.cache.settings(row)
         ask, lost = prepared.ask, prepared.over.overridden
         headers = {OVERRIDDEN: ", ".join(lost)} if lost else {}
         self._stream.headers.update(headers)
         if ask.stream:
             self._pings = asyncio.create_task(self._keep_alive())
-        async with self._harnesses.answer(row, prepared) as call:
+        async with self._harnesses.answer(row, prepared, *self._repeats()) as call:
             reply = self._dialect.reply(call, settings.model)
             if ask.stream:
                 return await self._end_stream(self._dialect.events(reply, ask))
@@ -95,12 +93,12 @@ class _Exchange:
 
     async def count_tokens(self, row: Row) -> web.StreamResponse:
         async with self._bodies.read(self._request, row.key) as body:
-            count = await self._harnesses.count_tokens(row, await self._ask(body))
+            count = await self._harnesses.count_tokens(row, *await self._read(row, body))
         return _json({"input_tokens": count})
 
     async def models(self, row: Row) -> web.StreamResponse:
         """Any name leads to the rollout's model, as it does in a request."""
-        model = (await self._harnesses.settings(row)).model
+        model = (await self._harnesses.cache.settings(row)).model
         card = self._dialect.card(model, row.started_at, self._harnesses.window)
         return _json(card if self._request.match_info else self._dialect.listing(card))
 
@@ -113,20 +111,16 @@ class _Exchange:
     async def _prepare(self, row: Row) -> Prepared:
         """On its own, so that the body and the history are freed before the generation."""
         async with self._bodies.read(self._request, row.key) as body:
-            return await self._harnesses.prepare(row, await self._ask(body))
+            return await self._harnesses.prepare(row, *await self._read(row, body))
 
-    async def _ask(self, body: bytearray) -> Ask:
-        def convert() -> Ask:
-            try:
-                return self._dialect.ask(bodies.Fields(body))
-            except UnicodeDecodeError:
-                raise InvalidRequestError("The body is not UTF-8.") from None
+    async def _read(self, row: Row, body: bytearray) -> tuple[Ask, History]:
+        return await histories.read(self._harnesses.cache, row, self._dialect, body)
 
-        ask = await asyncio.to_thread(convert) if len(body) > _INLINE_BYTES else convert()
+    def _repeats(self) -> tuple[str, int]:
+        """The request's idempotency key, and its count of retries."""
         headers = self._request.headers
         tries = headers.get("x-stainless-retry-count", "")[:6]
-        retries = int(tries) if tries.isdecimal() else 0
-        return replace(ask, idempotency_key=headers.get("idempotency-key", ""), retries=retries)
+        return headers.get("idempotency-key", ""), int(tries) if tries.isdecimal() else 0
 
     async def _keep_alive(self) -> None:
         with suppress(ConnectionError):

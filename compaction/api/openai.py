@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from compaction import v1 as pb
-from compaction.api.bodies import Fields
+from compaction.api.bodies import Fields, decode
 from compaction.api.dialect import NOT_FETCHED, SAMPLING, Image, Json, constraints, joined
-from compaction.core.echoes import Said, Transcript
+from compaction.core.echoes import Said
 from compaction.core.errors import (
     CompactionError,
     ContextOverflowError,
@@ -87,7 +87,6 @@ def ask(fields: Fields) -> Ask:
     stop, tools = fields.take("stop", str | list[str]) or [], fields.take("tools", list[Json])
     functions = list(map(_function, tools or ()))
     asked = Ask(
-        Transcript(list(map(_said, fields.messages(_Message)))),
         tools_json=None if tools is None else msgspec.json.encode(tools).decode(),
         sampling=sampling,
         constraints=constraints(functions),
@@ -110,7 +109,8 @@ def _function(tool: Json) -> Json:
     return function
 
 
-def _said(message: _Message) -> Said:
+def said(raw: memoryview, what: str) -> list[Said]:
+    message: _Message = decode(raw, _Message, what)
     said, content = Said(message.role), message.content or ""
     if isinstance(content, str):
         said.content = content
@@ -122,7 +122,7 @@ def _said(message: _Message) -> Said:
     if message.tool_calls:
         said.tool_calls = list(map(_call, message.tool_calls))
     said.tool_call_id, said.name = message.tool_call_id or "", message.name or ""
-    return said
+    return [said]
 
 
 def _part(part: _Text | _Image) -> str | Image:

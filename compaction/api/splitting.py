@@ -1,4 +1,4 @@
-"""Cuts a large JSON body into its messages without parsing it.
+"""Cuts a JSON body into its messages without parsing it.
 
 A parser holds the interpreter's lock until it is done, so a thread alone would not keep a long
 history from stalling every other request. Each piece is small enough to parse in one go.
@@ -7,6 +7,8 @@ history from stalling every other request. Each piece is small enough to parse i
 import re
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import sub
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,33 +17,39 @@ from compaction.core.echoes import MOST_VALUES
 from compaction.core.errors import LimitExceededError
 
 _PIECE_BYTES, _MOST_MESSAGES, _BODY_VALUES = 16 * 2**20, 100_000, 4_000_000
-_STRIDE = 2**18
+_STRIDE, _KEY_BYTES = 2**18, 2**16
 _QUOTE = ord('"')
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
 _STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
-_KEY = re.compile(rb'[{,]\s*"messages"\s*:\s*\[\Z')
+_KEY = re.compile(rb'[{,]\s*"messages"\s*:\s*\[(?!\s*\])')
 
 Numbers = NDArray[np.int64]
 
 
-def split(body: bytearray) -> tuple[bytes, list[memoryview]]:
-    """The body with an empty list of messages, and each message."""
-    view, (places, depths) = memoryview(body), _structure(body)
+class Split(NamedTuple):
+    # The body with an empty list of messages.
+    rest: bytes
+    # Where each message starts, and then where the list has ended.
+    starts: list[int]
+    values: int
+
+
+def split(body: bytearray, messages: int = 0, values: int = 0) -> Split:
+    """The `messages` and `values` that were left out of `body` count toward the limits."""
+    view, (places, depths) = memoryview(body), _structure(body, _BODY_VALUES - values)
     cuts = _cuts(body, places, depths)
-    if len(cuts) - 1 > _MOST_MESSAGES:
+    if messages + len(cuts) - 1 > _MOST_MESSAGES:
         raise LimitExceededError(f"A request holds at most {_MOST_MESSAGES} messages.")
-    edges = places[cuts]
-    _check(np.diff(edges), np.diff(cuts), "A message")
-    size, values = len(body) - np.diff(edges).sum(), len(places) - np.diff(cuts).sum()
-    _check(size, values, "The body, less its messages,")
-    if not len(cuts):
-        return bytes(body), []
-    messages = [view[start + 1 : end] for start, end in pairwise(edges.tolist())]
-    return b"".join((view[: edges[0] + 1], view[edges[-1] :])), messages
+    starts, marks = (places[cuts] + 1).tolist(), cuts.tolist()
+    sizes, counts = list(map(sub, starts[1:], starts)), list(map(sub, marks[1:], marks))
+    _check(max(sizes, default=0), max(counts, default=0), "A message")
+    _check(len(body) - sum(sizes), len(places) - sum(counts), "The body, less its messages,")
+    rest = b"".join((view[: starts[0]], view[starts[-1] - 1 :])) if starts else bytes(body)
+    return Split(rest, starts, values + len(places))
 
 
-def _check(sizes: Numbers | np.int64, values: Numbers | np.int64, what: str) -> None:
-    if np.any(sizes > _PIECE_BYTES) or np.any(values > MOST_VALUES):
+def _check(size: int, values: int, what: str) -> None:
+    if size > _PIECE_BYTES or values > MOST_VALUES:
         raise LimitExceededError(
             f"{what} is past the limit of {_PIECE_BYTES} bytes or {MOST_VALUES} JSON values."
         )
@@ -52,14 +60,14 @@ def _cuts(body: bytearray, places: Numbers, depths: Numbers) -> Numbers:
     outer = np.flatnonzero(depths <= 1)[:MOST_VALUES]
     for before, end in pairwise(outer.tolist()):
         start = before + 1
-        if start < end and _KEY.match(body, places[before], places[start] + 1):
+        if start < end and _KEY.match(body, places[before], places[before] + _KEY_BYTES):
             inner = start + np.flatnonzero(depths[start:end] == 2)
             commas = inner[np.frombuffer(body, np.uint8)[places[inner]] == ord(",")]
             return np.concatenate(([start], commas, [end]))
     return outer[:0]
 
 
-def _structure(body: bytearray) -> tuple[Numbers, Numbers]:
+def _structure(body: bytearray, most: int) -> tuple[Numbers, Numbers]:
     """Where the brackets and commas outside strings are, and the depth after each."""
     found, count, quotes = [np.zeros(0, np.int64)], 0, 0
     for start, text in _unescaped(body):
@@ -69,7 +77,7 @@ def _structure(body: bytearray) -> tuple[Numbers, Numbers]:
         is_quote = np.frombuffer(text, np.uint8)[marks] == _QUOTE
         found.append(start + marks[~is_quote & ((quotes + is_quote.cumsum()) % 2 == 0)])
         quotes, count = quotes + int(is_quote.sum()), count + len(found[-1])
-        if count > _BODY_VALUES:
+        if count > most:
             raise LimitExceededError(f"The body holds more than {_BODY_VALUES} JSON values.")
     places = np.concatenate(found)
     return places, _STEP[np.frombuffer(body, np.uint8)[places]].cumsum()

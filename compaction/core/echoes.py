@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import accumulate, chain
+from itertools import chain
 
 import msgspec
 
@@ -71,19 +71,6 @@ def _file(text: str) -> bytes:
         raise InvalidRequestError("An image is not valid base64.") from None
 
 
-class Transcript:
-    """A harness's whole history, with its digests."""
-
-    def __init__(self, messages: Sequence[Said]) -> None:
-        self.messages = messages
-        self.prints = list(map(fingerprint, messages))
-        # The digest of each prefix, by the index of its last message.
-        self.chain = list(accumulate(self.prints, digest, initial=b""))[1:]
-        self.replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
-        # Of the replies that have their reasoning, by their places.
-        self.thoughts = {at: one for at in self.replies if (one := thought(messages[at]))}
-
-
 def _number(text: str) -> int | float:
     """JavaScript writes 1.0 as 1."""
     value = float(text)
@@ -122,10 +109,10 @@ def fingerprint(said: Said) -> bytes:
 
 
 def thought(said: Said) -> bytes:
-    reasoning = said.reasoning.strip()
+    reasoning = said.reasoning.strip() if said.role == "assistant" else ""
     return digest(reasoning.encode()) if reasoning else b""
 
 
-def with_thought(plain: bytes, thought: bytes | None) -> bytes:
+def with_thought(plain: bytes, thought: bytes) -> bytes:
     """Reasoning may be left out of an echo. If it is there, it must be what was sampled."""
     return digest(plain, thought) if thought else plain

@@ -22,8 +22,9 @@ from compaction.store.database import Connection, Database
 from compaction.store.rollouts import Row
 
 # Parsed JSON takes about this many times the memory of its text.
-_PARSED = 12
+PARSED = 12
 _OVERHEAD = 4096
+_BOOKMARKS = object()
 
 
 class Cache:
@@ -44,7 +45,7 @@ class Cache:
         chat: Chat | None = self._get((row.identity, tools_json))
         if chat is None:
             chat = await asyncio.to_thread(self._pins.chat, settings, tools_json)
-            size = _PARSED * (settings.ByteSize() + len(tools_json or "")) + _OVERHEAD
+            size = PARSED * (settings.ByteSize() + len(tools_json or "")) + _OVERHEAD
             self._put((row.identity, tools_json), chat, size)
         return chat
 
@@ -73,6 +74,13 @@ class Cache:
             self._put((row.identity, digest), data, len(data))
         return data
 
+    def bookmarks(self, row: Row) -> Sequence[Any]:
+        """Of the rollout's latest HTTP requests."""
+        return self._get((row.identity, _BOOKMARKS)) or ()
+
+    def keep_bookmarks(self, row: Row, bookmarks: Sequence[Any], size: int) -> None:
+        self._put((row.identity, _BOOKMARKS), bookmarks, size + _OVERHEAD * len(bookmarks))
+
     def advance(
         self, row: Row, parent: int | None, number: int, nonce: int, context: Context
     ) -> None:
@@ -82,7 +90,7 @@ class Cache:
 
     def forget(self, row: Row, numbers: Sequence[int]) -> None:
         own = row.identity
-        for key in (own, (own, None), *((own, number) for number in numbers)):
+        for key in (own, (own, None), (own, _BOOKMARKS), *((own, number) for number in numbers)):
             self._items.pop(key, None)
 
     def _get(self, key: Hashable) -> Any:

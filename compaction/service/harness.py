@@ -2,9 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,9 +37,10 @@ _NEW_CHARACTERS = 2**24
 
 @dataclass(frozen=True)
 class Ask:
-    """A request, as every dialect gives it."""
+    """A request, as every dialect gives it, less its list of messages."""
 
-    history: echoes.Transcript
+    # Messages that are given outside that list, and come before it.
+    system: Sequence[echoes.Said] = ()
     # OpenAI-shaped. None takes the rollout's.
     tools_json: str | None = None
     # What the harness asked for, by the names of pb.Sampling, less `stop`.
@@ -52,13 +53,23 @@ class Ask:
     prefills: bool = False
     stream: bool = False
     stream_usage: bool = False
-    idempotency_key: str = ""
-    # How many tries came before this one, if the harness's SDK says.
-    retries: int = 0
+
+
+class History(NamedTuple):
+    asked: Asked
+    # Its last messages, which are all that most calls need.
+    last: Sequence[echoes.Said]
+    read_all: Callable[[], Sequence[echoes.Said]]
+
+    async def since(self, first: int) -> Sequence[echoes.Said]:
+        if (unread := self.asked.length - len(self.last)) <= first:
+            return self.last[first - unread :]
+        return (await asyncio.to_thread(self.read_all))[first:]
 
 
 class Prepared(NamedTuple):
-    # Without its history, which thousands of calls in flight could not all hold.
+    """Without old messages, which thousands of calls in flight could not all hold."""
+
     ask: Ask
     request: pb.CompactAndGenerateRequest
     over: OverHttp
@@ -67,6 +78,7 @@ class Prepared(NamedTuple):
 class Harnesses:
     def __init__(self, parts: Parts, flights: Flights, secret: bytes) -> None:
         self._parts, self._flights, self._secret = parts, flights, secret
+        self.cache = parts.cache
         self.deliveries = Deliveries(parts.db, flights)
 
     @property
@@ -85,28 +97,30 @@ class Harnesses:
             raise UnauthenticatedError("The API key's rollout was deleted.") from None
         return row
 
-    async def settings(self, row: Row) -> pb.RolloutSettings:
-        return await self._parts.cache.settings(row)
-
-    async def prepare(self, row: Row, ask: Ask) -> Prepared:
-        if ask.prefills and ask.history.replies[-1:] == [len(ask.history.messages) - 1]:
+    async def prepare(self, row: Row, ask: Ask, history: History) -> Prepared:
+        if ask.prefills and history.last[-1].role == "assistant":
             raise InvalidRequestError("A reply cannot be prefilled. End with a user message.")
-        return Prepared(replace(ask, history=echoes.Transcript(())), *await self._request(row, ask))
+        return Prepared(ask, *await self._request(row, ask, history))
 
     @asynccontextmanager
-    async def answer(self, row: Row, prepared: Prepared) -> AsyncIterator[pb.Call]:
-        """Send the call within the block. If that raises or is cancelled, it is not trained."""
-        ask, request, over = prepared
+    async def answer(
+        self, row: Row, prepared: Prepared, idempotency_key: str, retries: int
+    ) -> AsyncIterator[pb.Call]:
+        """Send the call within the block. If that raises or is cancelled, it is not trained.
+
+        `retries` is how many tries came before this one, if the harness's SDK says.
+        """
+        _, request, over = prepared
         options = repr((request.max_tokens, list(request.stop))).encode()
         digest = echoes.digest(over.match.asked.whole, options)
         stem = digest.hex()[:12]
-        if ask.idempotency_key:
-            keyed = echoes.digest(ask.idempotency_key.encode(errors="replace"))
+        if idempotency_key:
+            keyed = echoes.digest(idempotency_key.encode(errors="replace"))
             call_id, again = keyed.hex() + HTTP_SUFFIX, True
-        elif earlier := self.deliveries.owed(row, stem, ask.retries, over.match.repeats):
+        elif earlier := self.deliveries.owed(row, stem, retries, over.match.repeats):
             call_id, again = earlier, True
         else:
-            call_id, again = f"{stem}-{ask.retries}-{secrets.token_hex(4)}{HTTP_SUFFIX}", False
+            call_id, again = f"{stem}-{retries}-{secrets.token_hex(4)}{HTTP_SUFFIX}", False
         request.call_id = call_id
         run = partial(make_call, self._parts, request, digest, over)
         async with self.deliveries.attempt(row, call_id) as delivery:
@@ -115,17 +129,17 @@ class Harnesses:
                 await self.deliveries.collect(delivery)
             yield call
 
-    async def count_tokens(self, row: Row, ask: Ask) -> int:
-        return await count_tokens(self._parts, *await self._request(row, ask))
+    async def count_tokens(self, row: Row, ask: Ask, history: History) -> int:
+        return await count_tokens(self._parts, *await self._request(row, ask, history))
 
-    async def _request(self, row: Row, ask: Ask) -> tuple[pb.CompactAndGenerateRequest, OverHttp]:
-        settings, limits = await self.settings(row), self._parts.limits
+    async def _request(
+        self, row: Row, ask: Ask, history: History
+    ) -> tuple[pb.CompactAndGenerateRequest, OverHttp]:
+        settings, limits = await self.cache.settings(row), self._parts.limits
         pinned = limits.load_json(settings.chat_template_kwargs_json, dict, "chat_template_kwargs")
         _check_options(ask.chat_template_kwargs, pinned)
-        if not ask.history.messages:
-            raise InvalidRequestError("The request has no messages.")
-        found = await self._match(row, ask, settings)
-        new = ask.history.messages[found.first :]
+        found = await self._match(row, history.asked)
+        new = await history.since(found.first)
         request = pb.CompactAndGenerateRequest(
             rollout_id=row.rollout_id,
             clock=row.started_at,
@@ -143,10 +157,7 @@ class Harnesses:
         files = fill() if inline else await asyncio.to_thread(fill)
         return request, OverHttp(found, _overridden(ask, settings.sampling), files)
 
-    async def _match(self, row: Row, ask: Ask, settings: pb.RolloutSettings) -> matcher.Match:
-        tools = settings.tools_json if ask.tools_json is None else ask.tools_json
-        make = partial(Asked, ask.history, tools)
-        asked = await asyncio.to_thread(make) if len(tools) > _INLINE_BYTES else make()
+    async def _match(self, row: Row, asked: Asked) -> matcher.Match:
         found = await self._parts.db.peek(matcher.match_append, row, asked)
         return found or await self._parts.db.read(matcher.match, row, asked)
 

@@ -62,55 +62,54 @@ class Match:
 
     def record(self, db: Connection, row: Row, number: int, sent: pb.Reply) -> None:
         """Lets later requests find the call that answered this one."""
-        asked, end = self.asked, len(self.asked.chain) - 1
-        alone = echoes.fingerprint(reply := echoes.Said.of(sent))
-        answered = echoes.digest(asked.chain[end], alone)
-        digests = [(asked.prefix(at), Kind.PREFIX) for at in range(self.start, end + 1)]
+        asked, last = self.asked, self.asked.last
+        reply = last.then(echoes.Said.of(sent))
+        digests = [(asked.mark(at).prefix, Kind.PREFIX) for at in range(self.start, asked.length)]
         if self.known is None:
-            digests.append((asked.marker(0), Kind.PREFIX))
-        digests += [(asked.whole, Kind.REQUEST)]
-        digests += [(echoes.digest(answered, asked.tools, b"tools"), Kind.PREFIX)]
-        if reasoned := asked.reasoned(answered, end + 1):
+            digests.append((asked.marker(asked.mark(0)), Kind.PREFIX))
+        digests += [(asked.whole, Kind.REQUEST), (asked.marker(reply), Kind.PREFIX)]
+        if reasoned := last.reasoned(reply):
             digests.append((reasoned, Kind.PREFIX))
-        thought = echoes.thought(reply)
-        for plain, kind in ((answered, Kind.ANSWERED), (alone, Kind.REPLY)):
-            digests += [(plain, kind), (echoes.with_thought(plain, thought), kind)]
+        digests += [(reply.chain, Kind.ANSWERED), (reply.prefix, Kind.ANSWERED)]
+        digests += [(reply.alone, Kind.REPLY), (reply.reply, Kind.REPLY)]
         prefixes.add(db, row, number, digests)
         if self.known:
-            prefixes.mark_followed(db, row, self.known.number, [asked.chain[self.start - 1]])
+            prefixes.mark_followed(db, row, self.known.number, self.known.digest)
 
 
 def match_append(db: Connection, row: Row, asked: Asked) -> Match | None:
     """The usual case, in one small query: the history only adds to the last reply."""
-    if not asked.replies:
+    if (at := asked.last_reply) < 0:
         return None
-    last = asked.replies[-1]
-    reasoned = asked.reasoned(asked.chain[last], last)
-    digests = [asked.chain[last], asked.prefix(last), asked.marker(last), asked.whole]
+    reply = asked.mark(at)
+    reasoned = asked.mark(at - 1).reasoned(reply)
+    digests = [reply.chain, reply.prefix, asked.marker(reply), asked.whole]
     hits = _find(db, row, [*digests, reasoned] if reasoned else digests)
     if reasoned and not hits[reasoned]:
         return None  # Older reasoning is not as it came last time: some may have been edited.
-    found = _known_prefix(asked, hits, [last])
+    found = _known_prefix(asked, hits, [at])
     return found if found.known and not _changes(found, hits) else None
 
 
 def match(db: Connection, row: Row, asked: Asked) -> Match:
-    count = len(asked.chain)
-    digests = [*map(asked.prefix, range(count)), *map(asked.reply, asked.replies), asked.whole]
-    digests += [asked.chain[at] for at in asked.thoughts]
-    hits = _find(db, row, [*digests, *map(asked.marker, {0, *asked.replies})])
+    count, replies = asked.length, asked.replies
+    marks = list(map(asked.mark, range(count)))
+    digests = [asked.whole, asked.marker(marks[0]), *(mark.prefix for mark in marks)]
+    for at in replies:
+        digests += [marks[at].reply, marks[at].chain, asked.marker(marks[at])]
+    hits = _find(db, row, digests)
     # A digest leaves earlier reasoning out, so it proves nothing past reasoning that is new.
-    new = (at for at in asked.thoughts if not (hits[asked.prefix(at)] or hits[asked.reply(at)]))
+    new = (at for at, m in enumerate(marks) if m.thought and not (hits[m.prefix] or hits[m.reply]))
     if (end := next(new, count)) < count:
         hits[asked.whole].clear()
-    found = _known_prefix(asked, hits, [at for at in asked.replies if at < end])
-    shared = next((at + 1 for at in reversed(range(end)) if _live(hits[asked.prefix(at)])), 0)
+    found = _known_prefix(asked, hits, [at for at in replies if at < end])
+    shared = next((at + 1 for at in reversed(range(end)) if _live(hits[marks[at].prefix])), 0)
     sampled = _sampled_replies(found, hits)
     if found.known:
         edited, new_tools = _departs(found.known), _has_new_tools(found, hits)
     elif related := _related(asked, hits, shared, sampled):
         found.parent_call_id = _last_call(db, row, related)
-        new_tools = bool(shared) and not hits[asked.marker(0)]
+        new_tools = bool(shared) and not hits[asked.marker(marks[0])]
         edited = shared < count or not new_tools
     else:
         return found
@@ -137,9 +136,10 @@ def _find(db: Connection, row: Row, digests: list[bytes]) -> Hits:
 
 def _known_prefix(asked: Asked, hits: Hits, replies: list[int]) -> Match:
     for at in reversed(replies):
-        equal = {hit.number for hit in hits[asked.prefix(at)] if hit.kind in _ANSWERED}
+        reply = asked.mark(at)
+        equal = {hit.number for hit in hits[reply.prefix] if hit.kind in _ANSWERED}
         # Only the digest without reasoning says whether the reply was followed.
-        if answered := [hit for hit in hits[asked.chain[at]] if hit.number in equal]:
+        if answered := [hit for hit in hits[reply.chain] if hit.number in equal]:
             # Of equal replies, take one that arrived and that nothing has gone on from yet.
             known = max(answered, key=lambda hit: (not hit.lost, not _departs(hit), hit.number))
             return Match(asked, hits[asked.whole], known, at + 1, known.call_id)
@@ -153,7 +153,7 @@ def _departs(known: Hit) -> bool:
 
 def _has_new_tools(found: Match, hits: Hits) -> bool:
     assert found.known is not None
-    same = hits[found.asked.marker(found.start - 1)]
+    same = hits[found.asked.marker(found.asked.mark(found.start - 1))]
     return all(hit.number != found.known.number for hit in same)
 
 
@@ -171,7 +171,7 @@ def _sampled_replies(found: Match, hits: Hits) -> dict[int, Hit]:
     sampled, number = {}, found.known.number if found.known else 0
     live = cache(lambda digest: _live(hits[digest]))
     for at in found.asked.replies:
-        if at >= found.start and (equal := live(found.asked.reply(at))):
+        if at >= found.start and (equal := live(found.asked.mark(at).reply)):
             later = bisect(equal, number, key=lambda hit: hit.number)
             sampled[at] = equal[min(later, len(equal) - 1)]
             number = sampled[at].number
@@ -186,7 +186,8 @@ def _related(asked: Asked, hits: Hits, shared: int, sampled: dict[int, Hit]) -> 
         return None
     only_system = shared <= asked.system_messages
     # With other tools and another task, one system message does not make it the same agent.
-    related = _live(hits[asked.marker(0) if only_system else asked.prefix(shared - 1)])
+    digest = asked.marker(asked.mark(0)) if only_system else asked.mark(shared - 1).prefix
+    related = _live(hits[digest])
     return related[-1] if related else None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from itertools import chain
 from typing import NamedTuple
 
 from compaction.store.database import Connection, batches, marks
@@ -47,9 +48,12 @@ def find(db: Connection, row: Row, digests: Sequence[bytes]) -> list[Hit]:
 
 def add(db: Connection, row: Row, number: int, digests: Iterable[tuple[bytes, Kind]]) -> None:
     rows = [(row.key, digest, number, int(kind)) for digest, kind in dict(digests).items()]
-    db.executemany("INSERT INTO prefixes VALUES (?, ?, ?, ?)", rows)
+    # One statement, as each lets go of the interpreter's lock and must then wait for it.
+    for some in batches(rows, 16):
+        values = ", ".join(["(?, ?, ?, ?)"] * len(some))
+        db.execute(f"INSERT INTO prefixes VALUES {values}", [*chain(*some)])
 
 
-def mark_followed(db: Connection, row: Row, number: int, digests: Iterable[bytes]) -> None:
+def mark_followed(db: Connection, row: Row, number: int, digest: bytes) -> None:
     query = "UPDATE prefixes SET kind = ? WHERE rollout = ? AND digest = ? AND number = ?"
-    db.executemany(query, [(int(Kind.FOLLOWED), row.key, one, number) for one in digests])
+    db.execute(query, (int(Kind.FOLLOWED), row.key, digest, number))
