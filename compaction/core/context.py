@@ -1,11 +1,12 @@
 """The context: what the model has seen once a call is over."""
 
 from collections.abc import Sequence
-from copy import copy
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+
 from compaction import v1 as pb
+from compaction.core.copies import copied
 from compaction.core.tokens import WIDTH, Prompt, unpack
 
 History = tuple[pb.Entry, ...]
@@ -30,18 +31,17 @@ class Placed(NamedTuple):
         return self._replace(start=self.start + by)
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
+class Context(msgspec.Struct, frozen=True):
     """Immutable, and a pure function of the stored calls. The default precedes a first call."""
 
-    tokens: Prompt = field(default_factory=Prompt)
+    tokens: Prompt = msgspec.field(default_factory=Prompt)
     history: History = ()
     images: tuple[Placed, ...] = ()
     tools_json: str | None = None
     raw: bool = False
     conversation_id: str = ""
     conversation_name: str = ""
-    progress: pb.Progress = field(default_factory=pb.Progress)
+    progress: pb.Progress = msgspec.field(default_factory=pb.Progress)
     # Of the calls since the last whole prompt. No trace through them is larger on the wire.
     stored_bytes: int = 0
 
@@ -72,7 +72,7 @@ class Context:
             raw=record.raw,
             conversation_id=call.conversation_id,
             conversation_name=call.conversation_name,
-            progress=copy(record.progress),  # A part would keep the whole record in memory.
+            progress=copied(record.progress),  # A part would keep the whole record in memory.
             stored_bytes=base.stored_bytes + record.ByteSize(),
         )
 
@@ -94,13 +94,15 @@ def tools_of(holder: pb.History | pb.Call | pb.CompactAndGenerateRequest) -> str
 
 
 def reply_entry(record: pb.CallRecord, begun: bytes = b"") -> pb.Entry:
-    return pb.Entry(
-        message=record.call.reply.message,
-        token_ids=begun + record.call.reply.token_ids,
+    reply = record.call.reply
+    entry = pb.Entry(
+        token_ids=begun + reply.token_ids,
         opening=record.opening,
-        cut=record.call.reply.finish_reason == pb.FINISH_REASON_LENGTH,
-        written=record.written,
+        cut=reply.finish_reason == pb.FINISH_REASON_LENGTH,
     )
+    entry.message.CopyFrom(reply.message)
+    entry.written.CopyFrom(record.written)
+    return entry
 
 
 def _with_reply(history: History, record: pb.CallRecord) -> History:

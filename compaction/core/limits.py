@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from compaction import v1 as pb
+from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError, LimitExceededError
 
 DEFAULTS = pb.Limits(
@@ -30,8 +31,7 @@ DEFAULTS = pb.Limits(
 
 class Limits:
     def __init__(self, overrides: pb.Limits) -> None:
-        self.values = pb.Limits()
-        self.values.CopyFrom(DEFAULTS)
+        self.values = copied(DEFAULTS)
         # The contexts in flight are then about those that the cache holds anyway.
         self.values.tokens_in_flight = max(
             (overrides.cache_bytes or DEFAULTS.cache_bytes) // 32, 2**24

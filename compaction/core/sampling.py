@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from compaction import v1 as pb
+from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError
 
 # The settings that reshape the model's distribution, each at the value that does not.
@@ -47,8 +48,7 @@ def resolve(*layers: pb.Sampling) -> pb.Sampling:
 
 
 def for_call(pinned: pb.Sampling, max_tokens: int, rollout_id: str, call_id: str) -> pb.Sampling:
-    sampling = pb.Sampling()
-    sampling.CopyFrom(pinned)
+    sampling = copied(pinned)
     sampling.max_tokens = max_tokens
     if pinned.HasField("seed"):
         # One seed on every call would make a group's rollouts, and a call's siblings, identical.

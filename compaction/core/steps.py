@@ -4,12 +4,12 @@ A step is shown the new messages, but cannot change them. It returns untouched e
 """
 
 from collections.abc import Callable, Iterator
-from copy import copy
 from typing import Any, NamedTuple
 
 from compaction import v1 as pb
 from compaction.core.content import around_images
 from compaction.core.context import History
+from compaction.core.copies import copied
 
 SYSTEM_ROLES = ("system", "developer")
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
@@ -115,7 +115,7 @@ def task_span(history: History) -> range:
 
 
 def as_task(entry: pb.Entry) -> pb.Entry:
-    marked = copy(entry)
+    marked = copied(entry)
     marked.task = True
     return marked
 

@@ -1,10 +1,10 @@
 """Strategies: checking them, fitting them to a window, and when a pass is due."""
 
 from collections.abc import Callable
-from copy import copy
 
 from compaction import v1 as pb
 from compaction.core.context import Context, History
+from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError
 from compaction.core.presets import PRESETS
 
@@ -23,7 +23,7 @@ _FRAMING_TOKENS = 64
 def resolve(strategy: pb.Strategy) -> pb.Strategy:
     """A checked copy, with its preset written out so that a rollout pins the meaning."""
     if strategy.preset:
-        return copy(_preset(strategy))
+        return copied(_preset(strategy))
     trigger, steps = strategy.trigger, ", ".join(STEP_NAMES)
     names = [step.WhichOneof("step") for step in strategy.steps]
     folds = [step.fold for step in strategy.steps if step.HasField("fold")]
@@ -49,7 +49,7 @@ def resolve(strategy: pb.Strategy) -> pb.Strategy:
     for problem, present in problems.items():
         if present:
             raise InvalidRequestError(f"The strategy {problem}.")
-    return copy(strategy)
+    return copied(strategy)
 
 
 def _preset(strategy: pb.Strategy) -> pb.Strategy:

@@ -1,9 +1,10 @@
 """What an engine is, and the checks that everything it samples must pass."""
 
+import math
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
 import numpy.typing as npt
 
 from compaction import v1 as pb
@@ -26,8 +27,7 @@ class PausedError(UnavailableError):
     """The engine is there, but takes no work for now."""
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
+class Sample(msgspec.Struct, frozen=True):
     token_ids: Sequence[int]
     logprobs: Sequence[float]
     finish_reason: pb.FinishReason
@@ -116,8 +116,13 @@ def _problem(sample: Sample, sampling: pb.Sampling, vocab_size: int) -> str:
         return f"{len(ids)} tokens where at most {sampling.max_tokens} were asked for"
     if ids and (min(ids) < 0 or max(ids) >= vocab_size):
         return f"a token id outside the vocabulary of {vocab_size}"
-    if not all(_NOT_A_LOGPROB < logprob <= _ROUNDING for logprob in logprobs):
+    if ids and not _are_logprobs(logprobs):
         return "a logprob that is not finite, or is above 0 (is --logprobs-mode set to logits?)"
     if any(not 0 <= span.start <= span.end <= len(ids) for span in sample.weight_versions):
         return "a weight version for tokens that it did not sample"
     return ""
+
+
+def _are_logprobs(values: Sequence[float]) -> bool:
+    # min and max can miss a NaN, and a sum cannot.
+    return min(values) > _NOT_A_LOGPROB and max(values) <= _ROUNDING and not math.isnan(sum(values))

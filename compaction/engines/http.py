@@ -3,7 +3,8 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from compaction import v1 as pb
 from compaction.core import sampling as sampling_rules

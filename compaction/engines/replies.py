@@ -124,7 +124,13 @@ def _logprobs(logprobs: _Logprobs, ids: list[int]) -> list[float]:
     if logprobs.content is None:
         return logprobs.token_logprobs or []
     entries = logprobs.content
-    if len(entries) == len(ids) and [entry.token_id for entry in entries] != ids:  # noqa: SIM102
-        if [entry.token for entry in entries] != [f"token_id:{token_id}" for token_id in ids]:
-            raise EngineFailedError("The engine's logprobs are for other tokens than it sampled.")
+    if ids and len(entries) == len(ids) and not _are_for(entries, ids):
+        raise EngineFailedError("The engine's logprobs are for other tokens than it sampled.")
     return [entry.logprob for entry in entries]
+
+
+def _are_for(entries: list[_Logprob], ids: list[int]) -> bool:
+    if entries[0].token_id is not None:
+        return [entry.token_id for entry in entries] == ids
+    names = msgspec.json.encode(ids)[1:-1].replace(b",", b'","token_id:')
+    return msgspec.json.encode([entry.token for entry in entries]) == b'["token_id:%b"]' % names

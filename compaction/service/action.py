@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple, ParamSpec
 
@@ -10,6 +9,7 @@ from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core import transcript
 from compaction.core.context import Context, entries_of, tools_of
+from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError
 from compaction.core.tokens import unpack
 from compaction.service import checks, images, prompts
@@ -88,7 +88,7 @@ class Action:
         if chat:
             draft = await self.compactor.apply(chat, draft)
         room = self.parts.room(draft.prompt.length, self.settings.summary_reserve)
-        sampling = copy(self.settings.sampling)
+        sampling = copied(self.settings.sampling)
         sampling.max_tokens = self.compactor.max_tokens
         sampling.stop.extend(self.request.stop)
         generator = Generator(self.parts, self.row, self.settings, chat, self.files)
@@ -158,7 +158,7 @@ class Action:
         return pb.CallRecord(call=call, history=history, progress=self._progress(draft))
 
     def _progress(self, draft: Draft) -> pb.Progress:
-        progress = copy(self.parent.progress)
+        progress = copied(self.parent.progress)
         if draft.passed or draft.boundary is not None:
             progress.calls_since_pass = 0
             progress.tokens_after_pass = draft.prompt.length if draft.passed else 0

@@ -1,6 +1,6 @@
 """One request: load parent -> strategy -> tokens -> engine -> check -> commit -> reply."""
 
-import secrets
+import random
 import time
 
 from compaction import v1 as pb
@@ -9,6 +9,9 @@ from compaction.service.flights import require_same_request
 from compaction.service.generation import Parts
 from compaction.store import calls, images, records
 from compaction.store.database import Connection
+
+# Its own, so that no seed which a trainer sets in this process repeats a nonce.
+_RANDOM = random.Random()
 
 
 async def make_call(
@@ -41,7 +44,7 @@ async def _make(
     action = await Action.load(parts, request, place, over)
     last = await action.run()
     made = [*(action.compactor.summary.made if action.compactor.summary else ()), last]
-    kept, nonce = [one.record for one in made], secrets.randbits(63)
+    kept, nonce = [one.record for one in made], _RANDOM.getrandbits(63)
 
     def commit(db: Connection) -> int:
         number = calls.commit(db, place, request, digest, kept, parts.limits, nonce)

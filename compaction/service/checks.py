@@ -3,12 +3,12 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 from google.protobuf.message import Message
 
 from compaction import v1 as pb
+from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError, RewriteRefusedError
 from compaction.core.limits import Limits
 from compaction.core.tokens import WIDTH
@@ -31,7 +31,7 @@ def request_hash(request: Message) -> bytes:
 def call_hash(request: pb.CompactAndGenerateRequest) -> bytes:
     """Without lost_call_ids, so that a resumed worker can repeat its predecessor's call."""
     if request.lost_call_ids:
-        request = copy(request)
+        request = copied(request)
         request.ClearField("lost_call_ids")
     return request_hash(request)
 

@@ -1,6 +1,7 @@
 """What the trainer has said of the engines and their weights. The store holds it."""
 
 import asyncio
+from collections.abc import Collection
 
 from compaction import v1 as pb
 from compaction.core.errors import InvalidRequestError
@@ -21,7 +22,7 @@ class EngineState:
     def __init__(self, db: Database, engine: Engine) -> None:
         self._db = db
         self._pool = engine if isinstance(engine, Pool) else None
-        self._seen = pb.EngineState()
+        self._seen: pb.EngineState | None = None
         self._waiting = asyncio.Lock()
 
     async def settled(self) -> pb.EngineState:
@@ -39,13 +40,14 @@ class EngineState:
     async def restore_own(self) -> None:
         """An engine that is named at start-up is wanted, even if it was once removed."""
         if self._pool and (own := self._pool.own_urls & {*(await self._read()).removed_urls}):
-            await self._db.write(shared.update_engines, pb.UpdateEnginesRequest(), own)
+            await self._write(pb.UpdateEnginesRequest(), own)
 
     async def update(self, request: pb.UpdateEnginesRequest) -> pb.UpdateEnginesResponse:
         if request.add_urls or request.remove_urls:
             await self._check_urls(request)
         if request.ListFields():
-            await self._db.write(shared.update_engines, request)
+            # The write goes through even if the client leaves, so what follows it must too.
+            await asyncio.shield(self._write(request))
         state = await self._read()
         return pb.UpdateEnginesResponse(
             urls=[Address.parse(url).public for url in self._pool.urls] if self._pool else (),
@@ -65,7 +67,15 @@ class EngineState:
             raise InvalidRequestError("An engine cannot be both added and removed.")
         await asyncio.gather(*map(self._pool.examine, request.add_urls))
 
+    async def _write(self, request: pb.UpdateEnginesRequest, own: Collection[str] = ()) -> None:
+        try:
+            await self._db.write(shared.update_engines, request, own)
+        finally:
+            self._seen = None
+
     async def _read(self) -> pb.EngineState:
+        if self._seen is not None and not self._db.shared:
+            return self._seen
         state = await self._db.peek(shared.engines)
         if self._pool and state != self._seen:
             self._pool.use(state.added_urls, state.removed_urls)

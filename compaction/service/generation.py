@@ -91,7 +91,8 @@ class Generator:
         call.conversation_id = parent.conversation_id or call.call_id
         call.conversation_name = parent.conversation_name or call.conversation_name
         text = model.tokenizer.text(sample.token_ids) if draft.added.goes_on else read.text
-        call.MergeFrom(_sampled(draft, sampling, sample, read, text))
+        _record_prompt(call, draft, sampling)
+        _record_reply(call, sample, read, text)
         record.opening, record.goes_on = draft.added.opening, draft.added.goes_on
         record.written.CopyFrom(read.written)
         record.raw = self.chat is None
@@ -145,27 +146,26 @@ class Generator:
         )
 
 
-def _sampled(
-    draft: Draft, sampling: pb.Sampling, sample: Sampled, read: Read, text: str
-) -> pb.Call:
-    """Invariant 1: the ids that went to the engine and came back are stored as they are."""
-    reply = pb.Reply(
-        message=read.message,
-        malformed_tool_calls=read.malformed,
-        text=text,
-        token_ids=pack(sample.token_ids),
-        logprobs=pack_logprobs(sample.logprobs),
-        finish_reason=sample.finish_reason,
-    )
-    return pb.Call(
-        messages=draft.messages,
-        added_token_ids=pack(draft.added.ids),
-        usage=pb.Usage(prompt_tokens=draft.prompt.length, sampled_tokens=len(sample.token_ids)),
-        reply=reply,
-        boundary=draft.boundary,
-        sampling=sampling,
-        logprob_mode=sample.logprob_mode,
-        weight_versions=sample.weight_versions,
-        routed_experts=sample.routed_experts,
-        images=[{"digest": i.digest, "start": i.start, "end": i.end} for i in draft.added_images],
-    )
+# Invariant 1: the ids that went to the engine and came back are stored as they are. Fields are
+# set in place, because a constructor serializes and parses each message that it is given.
+
+
+def _record_prompt(call: pb.Call, draft: Draft, sampling: pb.Sampling) -> None:
+    call.added_token_ids, call.usage.prompt_tokens = pack(draft.added.ids), draft.prompt.length
+    call.messages.extend(draft.messages)
+    call.sampling.CopyFrom(sampling)
+    if draft.boundary is not None:
+        call.boundary.CopyFrom(draft.boundary)
+    for image in draft.added_images:
+        call.images.add(digest=image.digest, start=image.start, end=image.end)
+
+
+def _record_reply(call: pb.Call, sample: Sampled, read: Read, text: str) -> None:
+    reply = call.reply
+    reply.token_ids, reply.logprobs = pack(sample.token_ids), pack_logprobs(sample.logprobs)
+    reply.text, reply.finish_reason = text, sample.finish_reason
+    reply.message.CopyFrom(read.message)
+    reply.malformed_tool_calls.extend(read.malformed)
+    call.usage.sampled_tokens, call.logprob_mode = len(sample.token_ids), sample.logprob_mode
+    call.weight_versions.extend(sample.weight_versions)
+    call.routed_experts.extend(sample.routed_experts)

@@ -1,12 +1,12 @@
 """One pass of a strategy over what the model has seen."""
 
-from copy import copy
-from dataclasses import replace
+from msgspec.structs import replace
 
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core import removals, steps
 from compaction.core.context import Context, History, entries_of
+from compaction.core.copies import copied
 from compaction.core.limits import Limits
 from compaction.service import custom_steps, prompts
 from compaction.service.prompts import Draft
@@ -26,7 +26,7 @@ class Pass:
             self._seen, self._new = self._seen[:-1], self._seen[-1:]
         self.tokens = plain.prompt.length
         # A rewrite stays one, whatever the pass then removes.
-        self._boundary = copy(plain.boundary) or pb.Boundary(kind=pb.BOUNDARY_KIND_COMPACTION)
+        self._boundary = copied(plain.boundary or pb.Boundary(kind=pb.BOUNDARY_KIND_COMPACTION))
         self._boundary.trigger, self._boundary.tokens_before = trigger, self.tokens
 
     @property

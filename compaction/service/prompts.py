@@ -1,7 +1,9 @@
 """From a parent's context and a request to the next prompt: an append or a rewrite."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+
+import msgspec
+from msgspec.structs import replace
 
 from compaction import v1 as pb
 from compaction.chat.chat import Chat, Encoded
@@ -10,8 +12,7 @@ from compaction.core.steps import as_task, task_span
 from compaction.core.tokens import Prompt
 
 
-@dataclass(frozen=True, slots=True)
-class Draft:
+class Draft(msgspec.Struct, frozen=True):
     """A call before its generation."""
 
     prompt: Prompt

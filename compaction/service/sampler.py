@@ -3,11 +3,11 @@
 import asyncio
 import random
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 
 from compaction import v1 as pb
+from compaction.core.copies import copied
 from compaction.core.errors import UnavailableError
 from compaction.core.tokens import Prompt
 from compaction.engines import experts
@@ -107,7 +107,7 @@ class Sampler:
 def _rest(whole: pb.Sampling, done: int) -> pb.Sampling:
     if not done:
         return whole
-    rest = copy(whole)
+    rest = copied(whole)
     rest.max_tokens -= done
     if rest.HasField("seed"):  # The same seed would draw the first piece's random numbers again.
         rest.seed += done

@@ -1,12 +1,12 @@
 """Asks the model for a summary, in the context that it has now."""
 
 import asyncio
-from copy import copy
 from typing import NamedTuple
 
 from compaction import v1 as pb
 from compaction.core import strategy
 from compaction.core.context import Context
+from compaction.core.copies import copied
 from compaction.core.errors import ContextOverflowError, StepFailedError
 from compaction.core.tree import SUMMARY_SUFFIX
 from compaction.service import prompts
@@ -71,7 +71,7 @@ async def write_summary(
 
 def _sampling(pinned: pb.Sampling, max_tokens: int) -> pb.Sampling:
     """The rollout's stops are meant for actions. One would end a summary early, unnoticed."""
-    sampling = copy(pinned)
+    sampling = copied(pinned)
     sampling.max_tokens = max_tokens
     sampling.ClearField("stop")
     sampling.ClearField("stop_token_ids")

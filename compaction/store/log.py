@@ -6,9 +6,9 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import copy
 
 from compaction import v1 as pb
+from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError, NotFoundError, RolloutFinishedError
 from compaction.core.tree import HTTP_SUFFIX
 from compaction.store import calls, groups, images, rollouts
@@ -28,7 +28,7 @@ def finish(
     if row.finished_at is not None:
         _require_same(db, row, digest)
         return row, []
-    outcome, given = copy(outcome), outcome.HasField("received")
+    outcome, given = copied(outcome), outcome.HasField("received")
     heads = calls.heads(db, row)
     outcome.received.call_ids.extend(h for h in heads if not given or h.endswith(HTTP_SUFFIX))
     named = {*outcome.call_rewards, *outcome.excluded_call_ids, *outcome.received.call_ids}
@@ -95,8 +95,7 @@ def abandon(db: Connection, row: Row) -> None:
 
 def _digest(outcome: pb.Outcome) -> bytes:
     """Without `received`, which a resumed worker may work out differently."""
-    compared = pb.Outcome()
-    compared.CopyFrom(outcome)
+    compared = copied(outcome)
     compared.ClearField("received")
     return hashlib.sha256(compared.SerializeToString(deterministic=True)).digest()
 
