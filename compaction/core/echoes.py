@@ -8,6 +8,7 @@ from itertools import chain
 import msgspec
 
 from compaction import v1 as pb
+from compaction.core.content import set_aside
 from compaction.core.errors import InvalidRequestError, LimitExceededError
 
 _BYTES, _BASE64_PIECE = 16, 2**20
@@ -44,11 +45,7 @@ class Said(msgspec.Struct, array_like=True, gc=False):
 
     def message(self, files: dict[bytes, bytes]) -> pb.Message:
         """It names its images by their digests, and adds them to `files`."""
-        images = []
-        for offset, text in self.images:
-            data = _file(text)
-            images.append(pb.Image(offset=offset, digest=sha256(data).digest()))
-            files[images[-1].digest] = data
+        images = [pb.Image(offset=at, digest=set_aside(_file(t), files)) for at, t in self.images]
         return pb.Message(
             role=self.role,
             content=self.content,

@@ -1,7 +1,6 @@
 """A request's images: taken out of its messages, checked, and given their tokens."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
@@ -10,6 +9,7 @@ from typing import TypeVar
 from compaction import images
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
+from compaction.core.content import set_aside
 from compaction.core.context import Context
 from compaction.core.errors import InvalidRequestError
 from compaction.core.tokens import WIDTH
@@ -61,9 +61,8 @@ def _by_digest(
     request, files = copy(given), dict[bytes, bytes]()
     for image in (image for message in request.messages for image in message.images):
         if data := image.data:
-            image.digest = hashlib.sha256(data).digest()
+            image.digest = set_aside(data, files)
             image.ClearField("data")
-            files[image.digest] = data
     # Protobuf frees a cleared field's memory only with the whole message.
     return copy(request), files
 
