@@ -67,6 +67,8 @@ async def serving(config: pb.ServerConfig, module: Any = None) -> AsyncIterator[
             seconds = config.drain_seconds if config.HasField("drain_seconds") else _DRAIN_SECONDS
             await checker.enter_graceful_shutdown()
             # This takes no new request, and tells clients to connect again, perhaps elsewhere.
+            # gRPC can queue one that comes at this instant just after it has emptied the queue,
+            # which it empties again only when a connection closes. Python never sees that request.
             closing = asyncio.create_task(server.stop(seconds + _GRACE_SECONDS))
             for door in doors:
                 await door.stop()
