@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -49,7 +48,7 @@ def test_the_async_client_does_the_whole_job(qwen):
 
 
 def test_asking_again_after_a_cancelled_generate_joins_it(qwen):
-    slow = qwen.engine.say(Say("Slow.<|im_end|>", hold=threading.Event()))
+    slow = qwen.engine.held()
 
     async def job():
         async with AsyncClient(qwen.address) as client:

@@ -18,10 +18,6 @@ from tests.support.stack import wait_until
 both = pytest.mark.parametrize("kind", AGENTS)
 
 
-def held(served, text):
-    return served.engine.say(Say(said(text), hold=threading.Event()))
-
-
 def calls(served, agent):
     return len(list(served.client.list_calls(agent.rollout.rollout_id)))
 
@@ -40,7 +36,7 @@ def started(served, kind=OpenAIAgent, **options):
 
 def abandon(served, agent, stream=False, headers=()):
     """The agent hangs up on a call, which commits after that."""
-    slow, before = held(served, "Lost."), calls(served, agent)
+    slow, before = served.engine.held(said("Lost.")), calls(served, agent)
     path = "/v1/chat/completions" if isinstance(agent, OpenAIAgent) else "/v1/messages"
     body = json.dumps(agent.request() | {"stream": stream})
     with closing(HTTPConnection(agent.sdk.base_url.host, agent.sdk.base_url.port)) as connection:
@@ -61,7 +57,7 @@ def commit_unseen(served, agent, slow, before):
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_sdks_retry_joins_the_generation(served, kind, stream):
     agent = started(served, kind, stream=stream, max_retries=8, timeout=0.2)
-    threading.Timer(0.5, held(served, "Slow.").hold.set).start()
+    threading.Timer(0.5, served.engine.held(said("Slow.")).hold.set).start()
     assert agent.step().text == "Slow."
     assert shape(finished(served, agent.rollout)) == [(None, 2)]
     assert len(served.engine.log) == 2
@@ -108,7 +104,7 @@ def test_samples_that_differ_only_in_reasoning_are_told_apart_by_it(served):
 
 def test_equal_requests_at_once_are_separate_samples(served, threads):
     agent = started(served)
-    slow = [held(served, text) for text in "AB"]
+    slow = [served.engine.held(said(text)) for text in "AB"]
     asking = [threads.submit(agent.ask) for _ in slow]
     assert all(say.started.wait(30) for say in slow)
     for say in slow:
@@ -139,7 +135,7 @@ def test_a_reply_that_was_never_delivered_is_not_trained(served, kind, stream):
 def test_a_stream_that_is_left_after_it_began_is_not_trained(served, monkeypatch):
     monkeypatch.setattr("compaction.api.http.KEEP_ALIVE_SECONDS", 0.02)
     agent = started(served)
-    slow = held(served, "Lost.")
+    slow = served.engine.held(said("Lost."))
     agent.create(stream=True).parse().close()
     assert slow.started.wait(30)
     commit_unseen(served, agent, slow, 1)
@@ -229,7 +225,7 @@ def test_a_reply_whose_loss_is_not_recorded_yet_can_be_collected(served, outage)
 def test_a_call_that_waits_its_turn_is_refused_when_its_rollout_finishes(start, threads):
     stack = start(http_port=0, limits={"calls_in_flight": 1})
     first, waiting, last = (OpenAIAgent(stack.client.start_rollout()) for _ in range(3))
-    slow = held(stack, "Slow.")
+    slow = stack.engine.held(said("Slow."))
     running = threads.submit(first.step)
     assert slow.started.wait(30)
     refused = threads.submit(waiting.step)

@@ -2,36 +2,19 @@
 
 import json
 import os
-import threading
-from urllib.request import urlopen
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 from compaction import Client, EngineFailedError, InvalidRequestError, UnavailableError
 from compaction import v1 as pb
 from compaction.v1.service_pb2_grpc import CompactionServiceStub
 from tests.support.agents import OpenAIAgent
 from tests.support.engine import Say, ScriptedEngine
-from tests.support.stack import free_port, serve_process, user, wait_until
+from tests.support.stack import free_port, scrape, serve_process, user, wait_until
 
 TOKEN, SECRET = "a-token-of-enough-length", "words-of-a-private-prompt"
-
-
-def scrape(port):
-    with urlopen(f"http://127.0.0.1:{port}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return {
-        " ".join([sample.name.removeprefix("compaction_"), *sample.labels.values()]): sample.value
-        for family in families
-        for sample in family.samples
-    }
-
-
-def held(engine):
-    return engine.say(Say("Slow.<|im_end|>", hold=threading.Event()))
 
 
 def refuses(address, rollout):
@@ -97,7 +80,7 @@ def test_a_paused_engine_does_not_fail_liveness(start, threads):
 @pytest.mark.parametrize("limit", [{"calls_waiting": 1}, {"bytes_waiting": 1500}])
 def test_overload_queues_and_then_refuses(start, threads, limit):
     stack = start(limits={"calls_in_flight": 1, **limit}, metrics_port=(port := free_port()))
-    slow, question = held(stack.engine), [user("U " * 500)]
+    slow, question = stack.engine.held(), [user("U " * 500)]
     calls = [threads.submit(stack.client.start_rollout().generate, question) for _ in range(2)]
     wait_until(lambda: slow.started.is_set() and scrape(port)["calls_in_flight"] == 2)
     third = stack.client.start_rollout()
@@ -114,7 +97,7 @@ def test_a_call_that_waits_its_turn_has_not_loaded_its_context(start, threads):
     rollouts = [stack.client.start_rollout() for _ in range(3)]
     for rollout in rollouts:
         rollout.generate(token_ids=[7] * 1000)
-    slow = held(stack.engine)
+    slow = stack.engine.held()
     calls = [threads.submit(rollout.generate, token_ids=[7]) for rollout in rollouts]
     wait_until(lambda: slow.started.is_set() and scrape(port)["calls_in_flight"] == 3)
     assert scrape(port)["cache_reads_total miss"] == 1
@@ -143,7 +126,7 @@ def test_a_process_takes_settings_logs_no_secret_and_drains(models, tmp_path, th
         engine.say(Say(status=500))
         with pytest.raises(EngineFailedError):
             rollout.generate([user(SECRET)])
-        slow = held(engine)
+        slow = engine.held()
         call = threads.submit(rollout.generate, [user(SECRET)])
         assert slow.started.wait(60)
         process.terminate()

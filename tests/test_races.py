@@ -14,12 +14,7 @@ from compaction import (
     RolloutFinishedError,
 )
 from compaction import v1 as pb
-from tests.support.engine import Say
 from tests.support.stack import user, wait_until
-
-
-def held(stack, text="Slow.<|im_end|>"):
-    return stack.engine.say(Say(text, hold=threading.Event()))
 
 
 def request(rollout, call_id="c", content="U"):
@@ -29,7 +24,7 @@ def request(rollout, call_id="c", content="U"):
 
 
 def test_a_generation_outlives_a_timeout_and_the_retry_joins_it(qwen):
-    slow = held(qwen)
+    slow = qwen.engine.held()
     rollout = qwen.client.start_rollout()
     for _ in range(2):
         with pytest.raises(RequestTimeoutError):
@@ -41,7 +36,7 @@ def test_a_generation_outlives_a_timeout_and_the_retry_joins_it(qwen):
 
 
 def test_one_call_id_sent_many_times_at_once_samples_once(qwen, threads):
-    slow, call = held(qwen), request(qwen.client.start_rollout())
+    slow, call = qwen.engine.held(), request(qwen.client.start_rollout())
     replies = [threads.submit(qwen.stub.CompactAndGenerate, call) for _ in range(8)]
     assert slow.started.wait(10)
     slow.hold.set()
@@ -60,7 +55,7 @@ def test_a_retry_gets_the_committed_reply_even_after_the_finish(qwen):
 
 
 def test_a_call_id_with_another_body_is_refused_in_flight_and_after(qwen, threads):
-    slow, rollout = held(qwen), qwen.client.start_rollout()
+    slow, rollout = qwen.engine.held(), qwen.client.start_rollout()
     first = threads.submit(qwen.stub.CompactAndGenerate, request(rollout))
     assert slow.started.wait(10)
     with pytest.raises(IdReusedError):
@@ -115,7 +110,7 @@ def test_the_same_start_again_is_a_retry(qwen, request_id):
 
 
 def lose_a_reply(stack, rollout):
-    slow, before = held(stack, "LOST<|im_end|>"), stack.client.get_rollout(rollout.rollout_id)
+    slow, before = stack.engine.held("LOST<|im_end|>"), stack.client.get_rollout(rollout.rollout_id)
     with pytest.raises(RequestTimeoutError):
         rollout.generate([user("Lost")], timeout=1)
     slow.hold.set()
@@ -166,7 +161,7 @@ def test_a_resumed_worker_is_not_left_to_guess_between_branches(qwen):
 
 
 def test_finishing_cancels_a_generation(qwen, threads):
-    slow, rollout = held(qwen), qwen.client.start_rollout()
+    slow, rollout = qwen.engine.held(), qwen.client.start_rollout()
     call = threads.submit(rollout.generate, [user("U")])
     assert slow.started.wait(10)
     rollout.finish(status="failed")
@@ -178,7 +173,7 @@ def test_finishing_cancels_a_generation(qwen, threads):
 
 def test_a_call_that_races_a_finish_is_either_in_the_trace_or_refused(qwen, threads):
     for attempt in range(60):
-        slow, rollout = held(qwen), qwen.client.start_rollout()
+        slow, rollout = qwen.engine.held(), qwen.client.start_rollout()
         call = threads.submit(qwen.stub.CompactAndGenerate, request(rollout))
         assert slow.started.wait(10)
         slow.hold.set()
@@ -193,7 +188,7 @@ def test_a_call_that_races_a_finish_is_either_in_the_trace_or_refused(qwen, thre
 
 def test_an_idle_rollout_is_abandoned_with_no_reward_but_a_generating_one_is_not(start, threads):
     stack = start(limits={"idle_seconds": 2})
-    busy, slow = stack.client.start_rollout(), held(stack)
+    busy, slow = stack.client.start_rollout(), stack.engine.held()
     call = threads.submit(busy.generate, [user("U")])
     assert slow.started.wait(10)
     idle = stack.client.start_rollout()
@@ -210,7 +205,7 @@ def test_an_idle_rollout_is_abandoned_with_no_reward_but_a_generating_one_is_not
 @pytest.mark.parametrize("limit", [{"calls_in_flight": 2}, {"tokens_in_flight": 2500}])
 def test_calls_past_the_bound_queue(start, threads, limit):
     stack = start(limits=limit)
-    says = [held(stack) for _ in range(3)]
+    says = [stack.engine.held() for _ in range(3)]
     question = [user("Why " * 1000)]
     calls = [threads.submit(stack.client.start_rollout().generate, question) for _ in says]
     assert says[1].started.wait(10)
@@ -222,7 +217,7 @@ def test_calls_past_the_bound_queue(start, threads, limit):
 
 def test_a_generation_past_its_limit_is_stopped(start):
     stack = start(limits={"generation_seconds": 1})
-    slow = held(stack)
+    slow = stack.engine.held()
     with pytest.raises(LimitExceededError, match="generation_seconds"):
         stack.client.start_rollout().generate([user("U")])
     assert slow.hung_up.wait(10)
@@ -232,7 +227,7 @@ def test_a_dead_workers_generation_is_never_trained_even_after_a_second_resume(q
     dead = qwen.client.start_rollout()
     dead.generate([user("U")])
     dead.conversation("helper").generate([user("H")])
-    slow = held(qwen, "LOST<|im_end|>")
+    slow = qwen.engine.held("LOST<|im_end|>")
     with pytest.raises(RequestTimeoutError):
         dead.conversation("helper").generate([user("V")], timeout=1)
     second = qwen.client.resume_rollout(dead.rollout_id)
@@ -262,7 +257,7 @@ def test_a_checkpoint_rewinds_sub_agents_too(qwen):
 
 
 def test_two_calls_at_once_on_one_conversation_do_not_fork_it_silently(qwen, threads):
-    slow, rollout = held(qwen), qwen.client.start_rollout()
+    slow, rollout = qwen.engine.held(), qwen.client.start_rollout()
     first = threads.submit(rollout.generate, [user("U")], timeout=float("inf"))
     assert slow.started.wait(10)
     with pytest.raises(InvalidRequestError, match="already generating"):

@@ -87,6 +87,10 @@ class ScriptedEngine:
         self.script.extend(says)
         return says[-1]
 
+    def held(self, what="Slow.<|im_end|>"):
+        """Scripts a reply that waits until its `hold` is set."""
+        return self.say(Say(what, hold=threading.Event()))
+
     def prompt(self, index=-1):
         return self.model.decode(self.log[index].prompt)
 

@@ -6,8 +6,10 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from urllib.request import urlopen
 
 import grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from compaction import Client
 from compaction import v1 as pb
@@ -92,6 +94,16 @@ def serve_process(*arguments, env=None):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def scrape(port):
+    with urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return {
+        " ".join([sample.name.removeprefix("compaction_"), *sample.labels.values()]): sample.value
+        for family in families
+        for sample in family.samples
+    }
 
 
 def wait_until(condition, seconds=30):
