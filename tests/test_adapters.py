@@ -7,13 +7,14 @@ from contextlib import closing, contextmanager, nullcontext
 
 import pytest
 
-from compaction import Client, InvalidRequestError, SettingsMismatchError, Trace
+from compaction import InvalidRequestError, SettingsMismatchError, Trace
 from compaction.training.agent import Agent
 from compaction.training.nemo_rl import train_data
 from compaction.training.rows import rollout_rows
+from tests.support.docs import ADDRESS, run
 from tests.support.engine import ScriptedEngine
 from tests.support.forcing import STRATEGY
-from tests.support.stack import user
+from tests.support.stack import free_port, scrape, user
 from tests.support.trainers import recipe
 
 
@@ -69,15 +70,14 @@ def test_the_documented_agent_plays_on_its_own_service_and_on_a_shared_one(
 ):
     stack, task = start(), {"prompt": [user("Begin.")]}
     own, shared = recipe("agents.md", "python")
-    names = {"contextmanager": contextmanager, "Client": Client, "ADDRESS": stack.address}
     monkeypatch.chdir(tmp_path)
-    exec(own.replace("Qwen/Qwen3-4B", str(stack.model.folder)), names)
+    names = run(own, {"Qwen/Qwen3-4B": str(stack.model.folder)})
     stack.engine.say("Not yet.<|im_end|>", "FINAL<|im_end|>")
     with closing(names["agent"]) as agent:
         (trace,) = asyncio.run(agent.play([stack.engine.url], task, {}))
     assert (trace.reward, trace.call_count) == (1.0, 2)
 
-    exec(shared, names)
+    names = run(shared, {ADDRESS: stack.address}, **names)
     with ScriptedEngine(stack.model) as theirs:
         for _ in range(2):  # Every worker process adds the same engines.
             asyncio.run(Agent(names["episode"], names["service"]).play([theirs.url], task, {}))
@@ -98,6 +98,22 @@ def test_the_trainer_shapes_the_distribution_and_the_agent_limits_the_call(qwen)
     assert [sent[name] for name in theirs] == [0.5, 0, 1, 7]
     with pytest.raises(InvalidRequestError, match="temperature in the trainer's config"):
         make_agent(qwen, sampling={"temperature": 0.5})
+
+
+@pytest.mark.parametrize("theirs", [{"top_k": -1}, {"top_k": None, "top_p": None}, {}])
+def test_what_the_trainer_turns_off_or_leaves_out_is_off_whatever_the_server_says(start, theirs):
+    stack = start(sampling={"top_k": 20, "top_p": 0.9, "min_p": 0.1, "max_tokens": 50})
+    group = play_group(stack, (1, 1.0), sampling=theirs)
+    sent = stack.engine.log[-1].settings
+    assert [sent[name] for name in ("top_k", "top_p", "min_p", "max_tokens")] == [0, 1, 0, 50]
+    assert len(train_data([group], sampling=theirs)["input_ids"]) == 1
+
+
+def test_an_episode_that_succeeds_counts_no_error(start):
+    play_group(start(metrics_port=(port := free_port())), (1, 1.0))
+    counts = scrape(port)
+    assert counts["calls_total action"] == 1
+    assert [name for name in counts if name.startswith("errors_total")] == []
 
 
 def test_an_episode_that_raises_fails_its_rollout_and_leaves_the_baseline(qwen, caplog):

@@ -79,14 +79,14 @@ class Agent:
             if (reward := await self._episode(rollout, task)) is not None:
                 await rollout.finish(reward)
         finally:
-            # This leaves a finished rollout alone, and cancels what an unfinished one generates.
-            await client.fail_rollout(rollout.rollout_id)
+            # The episode may have finished it. Failing it cancels what it still generates.
+            if (await client.get_rollout(rollout.rollout_id)).status == "open":
+                await client.fail_rollout(rollout.rollout_id)
 
     def _with(self, sampling: Task) -> StartOptions:
-        merged = {**sampling, **(self._options.get("sampling") or {})}
-        if merged.get("top_k") == -1:  # How trainers write "off".
-            del merged["top_k"]
-        given = {name: value for name, value in merged.items() if value is not None}
+        """A trainer's logprobs take what it leaves unset as off, whatever the server's default."""
+        layers = NEUTRAL, sampling, self._options.get("sampling") or {}
+        given = {key: value for one in layers for key, value in one.items() if value is not None}
         return {**self._options, "sampling": given}
 
     async def _connect(self, engines: Sequence[str]) -> AsyncClient:

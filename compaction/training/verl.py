@@ -29,7 +29,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
     async def run(self, sampling_params: dict[str, Any], **task: Any) -> list[AgentLoopOutput]:
         sampling = {name: sampling_params[name] for name in NEUTRAL.keys() & sampling_params}
         sampling["max_tokens"] = self.rollout_config.response_length
-        sampling["routed_experts"] = self.rollout_config.enable_rollout_routing_replay or None
+        sampling["routed_experts"] = self.rollout_config.enable_rollout_routing_replay
         # The load balancer's ids are the servers' addresses. verl gives a loop no public way to it.
         servers = await self.server_manager._load_balancer.get_all_servers.remote()
         engines = [f"http://{address}" for address in servers]
