@@ -42,7 +42,7 @@ class Replicas:
         self._addresses = sorted({one.strip() for one in given})
         if not (self._addresses and all(self._addresses)):
             raise InvalidRequestError("The service's address is empty.")
-        token = checked_token(os.environ.get(TOKEN_VARIABLE, "") if token is None else token)
+        token, tls = access(token, tls)
         self._metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._credentials, self._retry_seconds = _credentials(tls), retry_seconds
         self.channels = [self._channel(library, one) for one in self._addresses]
@@ -79,10 +79,15 @@ class Replicas:
         return library.insecure_channel(address, _OPTIONS)
 
 
-def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
+def access(token: str | None, tls: Tls) -> tuple[str, bool | str | os.PathLike[str]]:
+    """What is not given comes from the environment."""
     if tls is None:
         given = os.environ.get("COMPACTION_TLS", "")
         tls = {"": False, "0": False, "false": False, "1": True, "true": True}.get(given, given)
+    return checked_token(os.environ.get(TOKEN_VARIABLE, "") if token is None else token), tls
+
+
+def _credentials(tls: bool | str | os.PathLike[str]) -> grpc.ChannelCredentials | None:
     if isinstance(tls, bool):
         return grpc.ssl_channel_credentials() if tls else None
     try:

@@ -1,14 +1,12 @@
 """What a job's tasks and actors need to reach the service."""
 
-import os
 from typing import Any
 
 from compaction.client.aio import AsyncClient
-from compaction.client.replicas import Addresses, Tls
+from compaction.client.replicas import Addresses, Tls, access
 from compaction.client.sync import Client
 from compaction.client.transport import RETRY_SECONDS
 from compaction.core.errors import InvalidRequestError
-from compaction.core.keys import TOKEN_VARIABLE
 
 
 class ServiceHandle:
@@ -23,7 +21,7 @@ class ServiceHandle:
         retry_seconds: float = RETRY_SECONDS,
     ) -> None:
         # Read here, because workers do not have the driver's environment.
-        self.token = os.environ.get(TOKEN_VARIABLE, "") if token is None else token
+        self.token, tls = access(token, tls)
         self._address = address
         self._options: dict[str, Any] = {
             "token": self.token,
