@@ -1,8 +1,11 @@
-"""What the commands that read from a service share."""
+"""How the commands, and workers on Ray, reach a service."""
+
+import pickle
 
 import pytest
 
 from compaction import Client
+from compaction.cluster import ServiceHandle
 from tests.support.commands import command
 from tests.support.stack import user
 from tests.support.tls import certificate
@@ -28,6 +31,7 @@ def test_they_reach_a_service_with_tls_and_a_token_and_name_what_is_missing(
         ("show", "r"): "Hello.",
         ("verify",): "Passed",
         ("export", tmp_path / "a.jsonl"): "1 rollout",
+        ("plan", "--window=999", "--strategy=none"): "Episodes: 1",
         ("prune", "r", "--yes"): "Deleted 1 rollout",
     }
 
@@ -40,3 +44,13 @@ def test_they_reach_a_service_with_tls_and_a_token_and_name_what_is_missing(
         monkeypatch.setenv(variable, value)
     for (name, *arguments), said in commands.items():
         assert said in command(capsys, name, address)(*arguments)
+
+
+def test_a_ray_handle_carries_the_drivers_tls_and_token_to_a_worker(start, tls, monkeypatch):
+    address = start(token=TOKEN, **tls).address
+    with monkeypatch.context() as driver:
+        driver.setenv("COMPACTION_TLS", tls["tls_certificate"])
+        driver.setenv("COMPACTION_TOKEN", TOKEN)
+        sent = pickle.dumps(ServiceHandle(address, retry_seconds=0))
+    with pickle.loads(sent).client() as client:
+        assert client.start_rollout().generate([user("Hello.")]).content == "Fine."

@@ -9,6 +9,7 @@ import pytest
 
 from compaction import ContextOverflowError
 from compaction.cli.main import main
+from tests.support.agents import AGENTS, finished, said
 from tests.support.stack import TOOLS, result, system, user
 
 WINDOW, TURNS = 2500, 14
@@ -199,3 +200,55 @@ def test_max_tokens_moves_a_trigger_that_is_a_share(start, capsys):
     options = ["--address", stack.address, "--window", 4000, "--strategy=self-summary"]
     assert plan(capsys, *options)[0]["self-summary"]["traces"] == 1
     assert plan(capsys, *options, "--max-tokens", 2000)[0]["self-summary*"]["traces"] > 1
+
+
+@pytest.mark.parametrize("kind", AGENTS)
+def test_plan_predicts_a_harness_that_rewrites_its_history(start, capsys, kind):
+    stack = start(http_port=0)
+
+    def play(strategy):
+        agent = kind(stack.client.start_rollout(strategy=strategy))
+        for turn in range(7):
+            stack.engine.say(said(f"Turn {turn}.", "a", thought="Hm. " * 20))
+            agent.step()
+            if turn == 5:
+                del agent.history[5:7]
+        return [len(trace.token_ids) for trace in finished(stack, agent.rollout)]
+
+    play({})
+    rows, _ = plan(capsys, "--address", stack.address, "--window", WINDOW)
+    for name in "none", "rolling-recency":
+        lengths = play({} if name == "none" else name)
+        assert (rows[name]["traces"], rows[name]["forwarded"]) == (len(lengths), sum(lengths))
+
+
+def test_plan_replays_routed_rollouts_and_skips_those_made_of_ids(start, capsys, caplog):
+    stack = start(engine={"experts": (3, 2)}, sampling={"routed_experts": True})
+    raw = stack.client.start_rollout("raw")
+    raw.generate(token_ids=[5, 6, 7])
+    raw.finish()
+    cost, _ = live(stack, {}, turns=2)
+    rows, printed = plan(capsys, "--address", stack.address, "--window", WINDOW, "--strategy=none")
+    assert cost.items() <= rows["none"].items()
+    assert "Episodes: 1." in printed
+    assert re.search("Skipping 'raw': .*token ids", caplog.text)
+
+
+def test_plan_takes_another_template_than_the_rollouts_only_when_told(start, capsys, tmp_path):
+    (served := tmp_path / "served.jinja").write_text("Preamble. " * 9 + start().model.source)
+    stack = start(chat_template=str(served))
+    cost, _ = live(stack, {}, turns=2)
+    options = ["--address", stack.address, "--window", str(WINDOW), "--strategy=none"]
+    assert main(["plan", *options]) == 2
+    assert "--chat-template" in capsys.readouterr().err
+    assert cost.items() <= plan(capsys, *options, "--chat-template", served)[0]["none"].items()
+
+
+def test_a_transcript_that_the_template_refuses_is_skipped(models, tmp_path, capsys, caplog):
+    lines = [CHAT, [*CHAT, system("Late."), *CHAT], CHAT]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = [tmp_path / "t.jsonl", "--model", models("deepseek_r1").folder, "--window=9999"]
+    rows, printed = plan(capsys, *options)
+    assert "Episodes: 2." in printed
+    assert "line 2" in caplog.text
+    assert rows == plan(capsys, *options, "--limit=1")[0]

@@ -22,7 +22,7 @@ _EXTRAS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = parser().parse_args(argv)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     try:
         return int(importlib.import_module(f"compaction.cli.{arguments.command}").run(arguments))
@@ -41,14 +41,28 @@ def _fail(message: str) -> int:
     return 2
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
         prog="compaction", description="Explicit context compaction for RL on LLM agents."
     )
-    parser.add_argument("--version", action="version", version=version("compaction-service"))
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    root.add_argument("--version", action="version", version=version("compaction-service"))
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    serve = commands.add_parser("serve", help="run the service")
+    _add_serve(commands.add_parser("serve", help="run the service"))
+    check = commands.add_parser("check", help="lint training recipes for flags that drop history")
+    check.add_argument("files", nargs="+", metavar="FILE", help="YAML, JSON, TOML or a script")
+    _add_model_options(commands.add_parser("doctor", help="what this template and engine support"))
+    _add_show(commands.add_parser("show", help="list a run's rollouts, or print one"))
+    _add_plan(commands.add_parser("plan", help="price strategies on past episodes, with no model"))
+    _add_verify(commands.add_parser("verify", help="check stored traces, and their logprobs"))
+    _add_export(commands.add_parser("export", help="write traces to Parquet or JSONL"))
+    _add_prune(commands.add_parser("prune", help="delete finished rollouts"))
+    demo = commands.add_parser("demo", help="the whole job on a small model")
+    demo.add_argument("--model", default=DEMO_MODEL, help="default: %(default)s")
+    return root
+
+
+def _add_serve(serve: argparse.ArgumentParser) -> None:
     _add_model_options(serve)
     serve.add_argument("--store", metavar="FILE_OR_POSTGRES_URL", help="default: compaction.db")
     serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
@@ -62,19 +76,15 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--strategy", metavar="FILE_OR_PRESET", help="for rollouts that name none")
     serve.add_argument("vllm_args", nargs="*", metavar="-- VLLM_ARG", help="for --engine vllm")
 
-    check = commands.add_parser("check", help="lint training recipes for flags that drop history")
-    check.add_argument("files", nargs="+", metavar="FILE", help="YAML, JSON, TOML or a script")
 
-    doctor = commands.add_parser("doctor", help="what this template and engine support")
-    _add_model_options(doctor)
-
-    show = commands.add_parser("show", help="list a run's rollouts, or print one")
+def _add_show(show: argparse.ArgumentParser) -> None:
     show.add_argument("rollout_id", nargs="?", metavar="ROLLOUT", help="default: list them")
     _add_service_options(show, "list")
     show.add_argument("--html", metavar="FILE", help="write the rollout as one page instead")
     show.add_argument("--model", metavar="NAME_OR_DIR", help="default: the rollout's own")
 
-    plan = commands.add_parser("plan", help="price strategies on past episodes, with no model")
+
+def _add_plan(plan: argparse.ArgumentParser) -> None:
     plan.add_argument("file", nargs="?", metavar="JSONL", help="transcripts; default: the server's")
     _add_service_options(plan, "replay")
     plan.add_argument("--model", metavar="NAME_OR_DIR", help="default: the rollouts' own")
@@ -86,18 +96,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE_OR_PRESET",
         help="may be repeated; `none` is none (default: that, and the presets with a trigger)",
     )
-    plan.add_argument("--window", type=int, metavar="TOKENS", help="default: the model's")
-    plan.add_argument("--max-tokens", type=int, help="of a reply; default: the rollout's, or none")
-    plan.add_argument("--summary-tokens", type=int, default=500, help="default: %(default)s")
-    plan.add_argument("--limit", type=int, default=20, help="episodes (default: %(default)s)")
-
-    _add_verify(commands.add_parser("verify", help="check stored traces, and their logprobs"))
-    _add_export(commands.add_parser("export", help="write traces to Parquet or JSONL"))
-    _add_prune(commands.add_parser("prune", help="delete finished rollouts"))
-
-    demo = commands.add_parser("demo", help="the whole job on a small model")
-    demo.add_argument("--model", default=DEMO_MODEL, help="default: %(default)s")
-    return parser
+    plan.add_argument("--window", type=_positive, metavar="TOKENS", help="default: the model's")
+    plan.add_argument(
+        "--max-tokens", type=_positive, help="of a reply; default: the rollout's, or none"
+    )
+    plan.add_argument("--summary-tokens", type=_positive, default=500, help="default: %(default)s")
+    plan.add_argument("--limit", type=_positive, default=20, help="episodes (default: %(default)s)")
 
 
 def _add_verify(verify: argparse.ArgumentParser) -> None:
@@ -149,7 +153,7 @@ def _name(text: str) -> str:
 
 def _positive(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**31):
-        raise argparse.ArgumentTypeError("it must be a whole number from 1 to 2**31")
+        raise argparse.ArgumentTypeError("it must be a whole number from 1 to 2**31 - 1")
     return int(text)
 
 

@@ -1,23 +1,27 @@
 """`compaction plan`."""
 
 import argparse
+import logging
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain, islice
 
 import uvloop
 from rich.console import Console
-from rich.text import Text
 
-from compaction import Client
 from compaction import v1 as pb
 from compaction.chat.files import read_model
 from compaction.chat.model import ChatModel
-from compaction.core.errors import InvalidRequestError
+from compaction.cli.reading import connect
+from compaction.core.errors import InvalidRequestError, TemplateRefusedError
 from compaction.core.presets import PRESETS
 from compaction.documents import to_strategy
 from compaction.planning.episodes import Episode, recorded, transcripts
 from compaction.planning.replay import Cost, planner
 
+logger = logging.getLogger(__name__)
+
+_Source = tuple[ChatModel, Iterator[Episode]]
 _HEADINGS = [
     ["", "traces per", "peak", "prefilled", "trainer", "per trained", ""],
     ["strategy", "rollout", "context", "again", "tokens", "token", "overflows"],
@@ -25,18 +29,12 @@ _HEADINGS = [
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for name in ("window", "max_tokens", "limit", "summary_tokens"):
-        if (value := getattr(arguments, name)) is not None and not 0 < value < 2**31:
-            raise InvalidRequestError(f"--{name.replace('_', '-')} must be from 1 to 2**31.")
     names = arguments.strategies or [
         "none",
         *(n for n, s in PRESETS.items() if s.HasField("trigger")),
     ]
     strategies = {name: to_strategy({} if name == "none" else name) for name in names}
-    with Client(arguments.address, retry_seconds=0) as client:
-        model, episodes = (
-            _from_file(arguments) if arguments.file else _from_server(arguments, client)
-        )
+    with (_from_file if arguments.file else _from_server)(arguments) as (model, episodes):
         if not (window := arguments.window or model.window):
             raise InvalidRequestError("The model's config gives no window. Pass --window.")
         episodes = (_capped(e, arguments.max_tokens) for e in islice(episodes, arguments.limit))
@@ -56,9 +54,14 @@ async def price(
     with Console(stderr=True).status("") as status:
         async with planner(model, window, summary_tokens) as replay:
             for number, episode in enumerate(episodes, 1):
-                for name, strategy in strategies.items():
-                    status.update(Text(f"episode {number}, {name}"))
-                    await replay.add(costs[name], episode, strategy)
+                status.update(f"episode {number}")
+                try:
+                    found = {name: await replay.cost(episode, s) for name, s in strategies.items()}
+                except TemplateRefusedError as error:  # For all, so that they stay comparable.
+                    logger.warning("Skipping %r: %s", episode.start.rollout_id, error)
+                    continue
+                for name, cost in found.items():
+                    costs[name].add(cost)
     return costs
 
 
@@ -68,23 +71,24 @@ def _capped(episode: Episode, max_tokens: int | None) -> Episode:
     return episode
 
 
-def _from_file(arguments: argparse.Namespace) -> tuple[ChatModel, Iterator[Episode]]:
+@contextmanager
+def _from_file(arguments: argparse.Namespace) -> Iterator[_Source]:
     if not arguments.model:
         raise InvalidRequestError("Transcripts need --model, for its tokenizer and template.")
     model = _load(arguments.model, arguments)
-    return model, transcripts(arguments.file, model)
+    yield model, transcripts(arguments.file, model)
 
 
-def _from_server(
-    arguments: argparse.Namespace, client: Client
-) -> tuple[ChatModel, Iterator[Episode]]:
-    found = client.list_rollouts(arguments.run)
-    ids = (rollout.rollout_id for rollout in found if rollout.finished_at and rollout.call_count)
-    if (first := next(ids, None)) is None:
-        raise InvalidRequestError("The server has no finished rollout to replay.")
-    settings = client.get_rollout(first).settings
-    model = _load(arguments.model or settings.model, arguments, settings.image_options_json)
-    return model, (recorded(client, rollout_id, model) for rollout_id in chain([first], ids))
+@contextmanager
+def _from_server(arguments: argparse.Namespace) -> Iterator[_Source]:
+    with connect(arguments.address) as client:
+        found = client.list_rollouts(arguments.run)
+        ids = (one.rollout_id for one in found if one.finished_at and one.call_count)
+        if (first := next(ids, None)) is None:
+            raise InvalidRequestError("The server has no finished rollout to replay.")
+        settings = client.get_rollout(first).settings
+        model = _load(arguments.model or settings.model, arguments, settings.image_options_json)
+        yield model, recorded(client, chain([first], ids), model, bool(arguments.chat_template))
 
 
 def _load(name: str, arguments: argparse.Namespace, image_options_json: str = "") -> ChatModel:

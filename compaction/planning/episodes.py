@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from compaction.chat.imitation import imitate
 from compaction.chat.model import ChatModel
 from compaction.chat.pinned import require_pinned
 from compaction.core.context import tools_of
-from compaction.core.errors import CompactionError, InvalidRequestError
+from compaction.core.errors import CompactionError, InvalidRequestError, SettingsMismatchError
 from compaction.core.limits import Limits
 from compaction.core.tokens import unpack
+from compaction.core.tree import HTTP_SUFFIX
 from compaction.service.checks import check_message, load_tools
 
 logger = logging.getLogger(__name__)
@@ -37,10 +38,26 @@ class Episode:
     exchanges: list[Exchange] = field(default_factory=list)
 
 
-def recorded(client: Client, rollout_id: str, model: ChatModel) -> Episode:
-    """The rollout's actions. Its own summaries and compactions are left out."""
-    settings = client.get_rollout(rollout_id).settings
-    require_pinned(model.tokenizer, settings)
+def recorded(
+    client: Client, rollout_ids: Iterable[str], model: ChatModel, any_template: bool
+) -> Iterator[Episode]:
+    """Each rollout's actions. Its own summaries and compactions are left out."""
+    for rollout_id in rollout_ids:
+        settings = client.get_rollout(rollout_id).settings
+        require_pinned(model.tokenizer, settings)
+        if not any_template and settings.template_digest != model.template_digest:
+            raise SettingsMismatchError(
+                f"Rollout {rollout_id!r} was served with another template than the model's own. "
+                "Give that one as --chat-template."
+            )
+        try:
+            yield _recorded(client, rollout_id, settings)
+        except InvalidRequestError as error:
+            logger.warning("Skipping %r: %s", rollout_id, error)
+
+
+def _recorded(client: Client, rollout_id: str, settings: pb.RolloutSettings) -> Episode:
+    settings.sampling.ClearField("routed_experts")  # No model runs, so there are none.
     episode = Episode(
         pb.StartRolloutRequest(
             rollout_id=rollout_id,
@@ -66,20 +83,25 @@ def recorded(client: Client, rollout_id: str, model: ChatModel) -> Episode:
 
 def _request(call: pb.Call, parent_call_id: str) -> pb.CompactAndGenerateRequest:
     if not (parent_call_id or call.messages):
-        raise InvalidRequestError("A rollout is made of token ids, which no strategy can compact.")
+        raise InvalidRequestError("it is made of token ids, which no strategy can compact.")
     return pb.CompactAndGenerateRequest(
-        call_id=call.call_id,
-        parent_call_id=parent_call_id,
+        call_id=_replayable(call.call_id),
+        parent_call_id=_replayable(parent_call_id),
         messages=call.messages,
         replace_history=call.replaces_history,
         tools_json=tools_of(call) if call.replaces_history or not parent_call_id else None,
     )
 
 
+def _replayable(call_id: str) -> str:
+    """No client may choose an id like those that the service gives to calls over HTTP."""
+    return call_id.replace(HTTP_SUFFIX, "@http")
+
+
 def _attach(request: pb.CompactAndGenerateRequest, files: dict[bytes, bytes]) -> None:
     for image in (image for message in request.messages for image in message.images):
         if image.digest not in files:
-            raise InvalidRequestError("A rollout has an image that is in none of its traces.")
+            raise InvalidRequestError("it has an image that is in none of its traces.")
         image.data, image.digest = files[image.digest], b""
 
 

@@ -36,6 +36,15 @@ class Cost:
     trained_tokens: int = 0
     trace_lengths: list[int] = field(default_factory=list)
 
+    def add(self, other: "Cost") -> None:
+        self.episodes += other.episodes
+        self.overflows += other.overflows
+        self.summaries += other.summaries
+        self.peak_context = max(self.peak_context, other.peak_context)
+        self.prefilled_again += other.prefilled_again
+        self.trained_tokens += other.trained_tokens
+        self.trace_lengths += other.trace_lengths
+
 
 class _Repeater:
     """An engine that samples what it is told to."""
@@ -76,18 +85,17 @@ class Planner:
     engine: _Repeater
     summary_tokens: int
 
-    async def add(self, cost: Cost, episode: Episode, strategy: pb.Strategy) -> None:
-        """Adds what the episode costs under the strategy."""
-        start = copy(episode.start)
+    async def cost(self, episode: Episode, strategy: pb.Strategy) -> Cost:
+        cost, start = Cost(episodes=1), copy(episode.start)
         start.strategy.CopyFrom(strategy)
         await self.service.start_rollout(start)
         self.engine.write_summary, self.engine.summaries = partial(self._filler, start), 0
         played = await self._play(cost, episode)
-        cost.episodes += 1
-        cost.summaries += self.engine.summaries
-        cost.overflows += len(played) < len(episode.exchanges) or self.engine.cut
+        cost.summaries = self.engine.summaries
+        cost.overflows = int(len(played) < len(episode.exchanges) or self.engine.cut)
         await self._count_traces(cost, start.rollout_id, played)
         await self.service.delete_rollouts(pb.DeleteRolloutsRequest(rollout_ids=[start.rollout_id]))
+        return cost
 
     async def _play(self, cost: Cost, episode: Episode) -> list[Exchange]:
         last_child = {one.request.parent_call_id: one for one in episode.exchanges}
