@@ -189,6 +189,20 @@ def test_an_engine_scores_each_trace_once_with_the_rollouts_adapter(service, ver
         assert f"{row}\n" in printed
 
 
+def test_an_engine_with_several_models_is_told_which_and_scores_within_its_window(service, verify):
+    class Several(ScoringEngine):
+        async def _models(self, _):
+            cards = [{"id": "small", "max_model_len": 8}, {"id": "large", "max_model_len": 999}]
+            return web.json_response({"data": cards})
+
+    play(service.client, "r")
+    with Several(service.model) as engine:
+        assert "?model=NAME" in verify("--engine", engine.url, status=2)
+        printed = verify("--engine", f"{engine.url}?model=large", "--tolerance", 5)
+    assert printed.endswith("Passed.\n")
+    assert {body["model"] for body in engine.log} == {"large"}
+
+
 def test_images_are_held_to_their_calls_and_an_engine_says_that_it_left_them_out(tmp_path, capsys):
     with seeing(tmp_path / "a.db") as stack, ScoringEngine(stack.model) as engine:
         verify = command(capsys, "verify", stack.address)

@@ -22,7 +22,9 @@ class LocalScorer:
         self.sees_images = read_model(name).has_vision
         self._name, self._model = name, load_model(name, self.sees_images)
         self._tokenizer: Tokenizer | None = None
-        self.window = window_of(self._model)
+
+    def window(self, settings: pb.RolloutSettings) -> int:
+        return window_of(self._model)
 
     def obstacle(self, settings: pb.RolloutSettings) -> str:
         return "sampled with a LoRA adapter, which takes --engine" if settings.lora else ""

@@ -15,10 +15,11 @@ Errors = npt.NDArray[np.float64]
 
 
 class Scorer(Protocol):
-    # The most tokens that it scores in one sequence.
-    window: int
     applies_temperature: bool
     sees_images: bool
+
+    def window(self, settings: pb.RolloutSettings) -> int:
+        """The most tokens that it scores in one sequence."""
 
     def obstacle(self, settings: pb.RolloutSettings) -> str:
         """Why it can score nothing of this rollout, or ""."""
@@ -47,7 +48,7 @@ def score_trace(
 ) -> Scored:
     """One pass over the trace for each temperature in it, however many calls it has."""
     wanted, skipped = defaultdict[float, list[_Piece]](list), Counter[str]()
-    reach, beyond = _reach(scorer, trace)
+    reach, beyond = _reach(trace, scorer.window(settings), scorer.sees_images)
     for span in (span for span in trace.spans if not span.excluded):
         temperature, obstacle = _temperature(span, scorer)
         obstacle = scorer.obstacle(settings) or obstacle
@@ -69,10 +70,10 @@ def score_trace(
     return Scored({version: np.concatenate(parts) for version, parts in errors.items()}, +skipped)
 
 
-def _reach(scorer: Scorer, trace: Trace) -> tuple[int, str]:
+def _reach(trace: Trace, most: int, sees_images: bool) -> tuple[int, str]:
     """Where scoring must stop, and why."""
-    window = scorer.window, f"past the {scorer.window:,} tokens that can be scored"
-    if not trace.images or (scorer.sees_images and len(trace.token_ids) <= scorer.window):
+    window = most, f"past the {most:,} tokens that can be scored"
+    if not trace.images or (sees_images and len(trace.token_ids) <= most):
         return window
     why = "they follow an image, which takes --model, with a model that sees and fits the trace"
     return min(window, (trace.images[0].start, why))

@@ -10,9 +10,9 @@ import msgspec
 from compaction import Trace
 from compaction import v1 as pb
 from compaction.core.errors import EngineFailedError, InvalidRequestError
-from compaction.engines.mapping import Cards
+from compaction.engines.mapping import Card, Cards, Known
 from compaction.engines.server import Address, Server
-from compaction.engines.vllm import COMPLETIONS
+from compaction.engines.vllm import COMPLETIONS, Vllm
 
 T = TypeVar("T")
 
@@ -48,11 +48,13 @@ class VllmScorer:
         self._name = f"The engine at {self._address.public}"
         cards = self._run(lambda server: server.ask("/v1/models", Cards)).data
         self._adapters = {card.id for card in cards if card.parent}
-        self._models = [card for card in cards if not card.parent]
-        if not self._models or not self._models[0].max_model_len:
+        self._cards: dict[str, Card] = {}
+
+    def window(self, settings: pb.RolloutSettings) -> int:
+        if not (longest := self._card(settings).max_model_len):
             raise EngineFailedError(f"{self._name} lists no model with a max_model_len.")
         # vLLM refuses a prompt that leaves no room to sample a token.
-        self.window: int = self._models[0].max_model_len - 1
+        return longest - 1
 
     def obstacle(self, settings: pb.RolloutSettings) -> str:
         if settings.lora and settings.lora not in self._adapters:
@@ -63,8 +65,7 @@ class VllmScorer:
         self, settings: pb.RolloutSettings, trace: Trace, end: int, temperature: float
     ) -> list[float]:
         ids = trace.token_ids[:end].tolist()
-        named = [card for card in self._models if settings.model in (card.id, card.root)]
-        model = settings.lora or (named or self._models)[0].id
+        model = settings.lora or self._card(settings).id
         asked = {"model": model, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
         body = msgspec.json.encode(asked)
         reply = self._run(lambda server: server.request(COMPLETIONS, body, timeout=_TIMEOUT))
@@ -74,6 +75,13 @@ class VllmScorer:
             return [0.0, *((entry or {})[token_id].logprob for token_id, entry in pairs)]
         except (msgspec.DecodeError, KeyError, ValueError):
             raise EngineFailedError(f"{self._name} did not score the tokens it was sent.") from None
+
+    def _card(self, settings: pb.RolloutSettings) -> Card:
+        """The model that the service would sample this rollout from."""
+        if settings.model not in self._cards:
+            known = Known(settings.model, vocab_size=0, text="", ids=[])
+            self._cards[settings.model] = self._run(lambda at: Vllm(at, known).find_model())
+        return self._cards[settings.model]
 
     def _run(self, request: Callable[[Server], Awaitable[T]]) -> T:
         async def once() -> T:
