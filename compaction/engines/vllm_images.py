@@ -13,7 +13,7 @@ from compaction.images import data_url
 
 
 class _Echo(msgspec.Struct):
-    prompt_token_ids: list[int] | None = None
+    prompt_token_ids: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def request(fields: dict[str, Any], prompt: Prompt, pictures: Sequence[Picture]) -> bytes:
@@ -32,10 +32,9 @@ def request(fields: dict[str, Any], prompt: Prompt, pictures: Sequence[Picture])
 def read(body: bytes, prompt: Prompt) -> Sample:
     try:
         sample = read_choice(body, prompt)
-        if (
-            sample.token_ids
-            and msgspec.json.decode(body, type=_Echo).prompt_token_ids != prompt.ids()
-        ):
+        # As text, because this holds the event loop: neither side's ids are decoded.
+        echo = msgspec.json.decode(body, type=_Echo).prompt_token_ids
+        if sample.token_ids and msgspec.json.format(echo, indent=-1) != prompt.json():
             raise EngineFailedError("The engine did not echo the prompt with its images expanded.")
     except (EngineFailedError, msgspec.DecodeError) as error:
         raise EngineFailedError(
