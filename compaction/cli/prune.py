@@ -4,7 +4,7 @@ import argparse
 import math
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from compaction import InvalidRequestError, NotFoundError, RolloutInfo
@@ -59,12 +59,15 @@ def _going(
 
 def _preview(going: Sequence[RolloutInfo], found: Sequence[RolloutInfo], matching: int) -> None:
     print(f"Would delete {count(len(going), 'rollout')}, and keep {matching - len(going):,}.")
-    for name, number in Counter(rollout.run for rollout in going).items():
-        print(f"run {printable(name)}: {number:,}")
-        for rollout in [rollout for rollout in going if rollout.run == name][:_SHOWN]:
-            print(f"  {printable(rollout.rollout_id)}")
-        if number > _SHOWN:
-            print(f"  and {number - _SHOWN:,} more")
+    by_run = defaultdict[str, list[str]](list)
+    for rollout in going:
+        by_run[rollout.run].append(rollout.rollout_id)
+    for name, ids in by_run.items():
+        print(f"run {printable(name)}: {len(ids):,}")
+        for rollout_id in ids[:_SHOWN]:
+            print(f"  {printable(rollout_id)}")
+        if len(ids) > _SHOWN:
+            print(f"  and {len(ids) - _SHOWN:,} more")
     members, leaving = Counter(map(_group, found)), Counter(map(_group, going))
     if unsure := sum(bool(r.group_id) and members[_group(r)] != r.group_size for r in going):
         print(f"{unsure:,} of them stay if their groups, which may lack members, are still open.")
