@@ -2,11 +2,12 @@
 
 import re
 import sys
+import tomllib
 
 import pytest
 
 from compaction import InvalidRequestError, StepFailedError
-from tests.support.models import ROOT
+from tests.support.docs import blocks
 from tests.support.stack import TOOLS, result, user
 
 CALL = '<tool_call>\n{"name": "read", "arguments": {"path": "a"}}\n</tool_call><|im_end|>'
@@ -28,15 +29,16 @@ def meddle(seen, new):
 @pytest.fixture(scope="module", autouse=True)
 def installed(tmp_path_factory):
     """The step that the docs show, and some faulty ones."""
-    folder, page = tmp_path_factory.mktemp("site"), (ROOT / "docs/strategies.md").read_text()
-    (folder / "my_steps.py").write_text(
-        re.search(r"```python\n(# my_steps.*?)```", page, re.S)[1] + FAULTY
-    )
+    folder, (source,) = tmp_path_factory.mktemp("site"), blocks("strategies.md")
+    (folder / "my_steps.py").write_text(source + FAULTY)
     (info := folder / "my_steps-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-steps\nVersion: 1\n")
-    names = ["shorten_results", *re.findall(r"def (\w+)", FAULTY)]
-    lines = "".join(f"{name} = my_steps:{name}\n" for name in names)
-    (info / "entry_points.txt").write_text(f"[compaction.steps]\n{lines}")
+    ((group, steps),) = tomllib.loads(*blocks("strategies.md", "toml"))["project"][
+        "entry-points"
+    ].items()
+    steps |= {name: f"my_steps:{name}" for name in re.findall(r"def (\w+)", FAULTY)}
+    lines = "".join(f"{name} = {place}\n" for name, place in steps.items())
+    (info / "entry_points.txt").write_text(f"[{group}]\n{lines}")
     sys.path.append(str(folder))
     yield
     sys.path.remove(str(folder))

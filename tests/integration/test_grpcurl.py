@@ -2,9 +2,11 @@
 
 import base64
 import json
+import os
 import struct
 import subprocess
 
+from tests.support.docs import ADDRESS, blocks
 from tests.support.models import ROOT
 
 
@@ -38,3 +40,12 @@ def test_grpcurl_drives_a_whole_rollout(qwen):
         assert message["rollout"]["reward"] == 1
     assert len(call("ListRollouts", run="curl")[0]["rollouts"]) == 1
     assert call("DeleteRollouts", run="curl") == [{"deleted": "1"}]
+
+
+def test_the_docs_commands_play_a_rollout(qwen, monkeypatch):
+    monkeypatch.setenv("PATH", str(ROOT / ".cache/grpcurl/bin"), os.pathsep)
+    (script,) = blocks("api.md", "sh")
+    printed = subprocess.check_output(["bash", "-ec", script.replace(ADDRESS, qwen.address)])
+    (trace,) = qwen.client.get_traces("r1")
+    assert (trace.reward, len(trace.spans)) == (1, 2)
+    assert base64.b64encode(trace.token_ids.tobytes()) in printed
