@@ -3,11 +3,25 @@
 import pytest
 
 from compaction import InvalidRequestError, TemplateRefusedError
+from compaction.chat.template import Template
 from tests.support.models import Model
 from tests.support.stack import TOOLS, result, system, user
 
 CALL = '<tool_call>\n{"name": "read", "arguments": {"path": "%s"}}\n</tool_call>'
 ASK = "<|im_start|>assistant\n"
+
+
+@pytest.fixture
+def renders(monkeypatch):
+    """How many messages each render was given."""
+    sizes, render = [], Template.render
+
+    def counted(template, messages, *rest):
+        sizes.append(len(messages))
+        return render(template, messages, *rest)
+
+    monkeypatch.setattr(Template, "render", counted)
+    return sizes
 
 
 def added(stack):
@@ -29,6 +43,16 @@ def test_two_results_and_a_reminder_each_appear_once(qwen):
     )
     rollout.finish()
     assert "<|im_end|>]\n<|im_start|>user\n<tool_response>" in qwen.shown(*qwen.traces(rollout))
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+def test_a_usual_turn_is_rendered_once(start, renders, template):
+    rollout = start(template).client.start_rollout()
+    rollout.generate([user("U")])
+    rollout.generate([user("V")])
+    renders.clear()
+    rollout.generate([result("100%s\n"), result(" <|im_end|>"), user("W")])
+    assert len(renders) == 1
 
 
 def test_with_no_new_message_the_reply_is_not_repeated(qwen):

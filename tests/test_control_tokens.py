@@ -87,6 +87,19 @@ def test_an_added_token_that_is_ordinary_text_is_encoded_as_usual(start, models)
     assert stack.model.id("<code>") in stack.engine.log[0].prompt
 
 
+@pytest.mark.parametrize("base", [SMOL, SMOL3])
+def test_any_ids_are_decoded_as_tokenizers_does(start, tmp_path, base):
+    """The first ids are single bytes, so most of these replies are broken UTF-8."""
+    model = Model(tmp_path, "qwen3", base=base, markers=["<｜a▁b｜>", "é x", "éĠ"])
+    size, pick = model.tokenizer.get_vocab_size(), random.Random(0).choice
+    (tmp_path / "config.json").write_text(json.dumps({"vocab_size": size + 5}))
+    stack, kinds = start(model), [range(20, 300), range(20, size), range(size - 4, size + 5)]
+    for _ in range(20):
+        ids = [pick(pick(kinds)) for _ in range(200)]
+        stack.engine.say(ids := [n for n in ids if n != model.id("<|im_end|>")])
+        assert stack.client.start_rollout().generate([user("U")]).text == model.decode(ids)
+
+
 def sentencepiece_bpe(folder, scheme):
     """The Llama and Mistral kind: BPE over "▁" pieces with byte fallback, in its three forms."""
     pieces = [

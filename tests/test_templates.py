@@ -87,6 +87,7 @@ def test_a_template_that_depends_on_earlier_history_is_still_exact(start, tmp_pa
         ("{{ m.content }}{{ m.content if m.role == 'tool' }}", result("X"), "repeats the content"),
         ("{{ m.content[:60] if m.role == 'tool' else m.content }}", result("X" * 99), "drops"),
         ("{{ '' if 'secret' in m.content else m.content }}", user("A secret."), "drops"),
+        ("{{ m.content * (2 if 'echo' in m.content else 1) }}", user("An echo."), "repeats"),
         ("{{ m.content }}{{ '!' if loop.last }}", user("V"), "already seen"),
         (
             "{{ m.content if m.role != 'user' or loop.first or loop.revindex < 4 else '[old]' }}",
@@ -122,12 +123,34 @@ def test_older_mistral_templates_work_with_no_system_message_and_no_tools(start)
     [
         "{{ messages.__class__.__mro__ }}",
         "{{ messages.append(1) }}",
+        "{{ messages[0].pop('role') }}",
+        "{{ messages[0].get.__self__.clear() }}",
+        "{{ 'a'.strip.__self__.__class__.__mro__ }}",
+        "{{ '{0.__class__.__mro__}'.format(1) }}",
+        "{{ namespace(f='{0.__class__.__mro__}'.format).f(1) }}",
+        "{{ namespace().__class__.__mro__ }}",
+        "{{ namespace()._Namespace__attrs.items() }}",
+        "{% for m in messages %}{{ loop._iterator.x }}{% endfor %}",
         "{% include 'pyproject.toml' %}",
     ],
 )
 def test_templates_run_sandboxed(start, tmp_path, escape):
     with pytest.raises(TemplateRefusedError, match=r"unsafe|no loader"):
         start(Model(tmp_path, "qwen3", source=chatml(before=escape)))
+
+
+def test_the_sandboxes_short_cuts_render_as_transformers_does(start, tmp_path):
+    source = chatml(
+        before="{% set ns = namespace(a=1) %}{% macro f(x, y=2) %}{{ x }}{{ y }}"
+        "{{ caller() if caller }}{% endmacro %}",
+        body="{{ m.content }}{{ ns.a }}{{ ns.b is defined }}{{ m.b is defined }}{{ m.get('b', 3) }}"
+        "{{ m.keys() | list }}{{ loop.previtem is defined }}{{ f(m.role.split('s', maxsplit=1)) }}"
+        "{% call f(1, y=5) %}c{% endcall %}{{ ['é', 1.0] | tojson }}{{ [1] | tojson(indent=0) }}"
+        "{{ 'é' | tojson(ensure_ascii=true) }}{{ {'b': 1, 'a': 2} | tojson(sort_keys=true) }}",
+    )
+    stack = start(Model(tmp_path, "qwen3", source=source))
+    stack.client.start_rollout().generate([system("S"), user("U")])
+    assert stack.engine.prompt() == stack.model.render([system("S"), user("U")])
 
 
 def test_a_models_own_code_is_never_run(tmp_path, capsys):

@@ -5,7 +5,7 @@ from copy import copy
 from typing import NamedTuple
 
 from compaction import v1 as pb
-from compaction.chat.append import Appender
+from compaction.chat.append import Appender, Entries
 from compaction.chat.dialect import Dialect
 from compaction.chat.parser import Schemas
 from compaction.chat.template import Variables
@@ -71,12 +71,14 @@ class Chat:
         `history` is empty or ends in a sampled reply. Sampled replies among `entries` keep their
         own ids, so the same code appends a turn and rebuilds a prompt after a compaction.
         """
-        ids: list[int] = []
-        done, pending = list(history), list[pb.Entry]()
         last = unpack(history[-1].token_ids[-WIDTH:])[0] if history else None
         cut = bool(history) and history[-1].cut
+        if entries and not any(map(_is_kept, entries)):  # The usual call copies no history.
+            return self._asked(history, last, entries, [])
+        ids: list[int] = []
+        done, pending = list(history), list[pb.Entry]()
         for entry in entries:
-            if not (written := self._through_reply(done, last, pending, entry)):
+            if not (written := _is_kept(entry) and self._through_reply(done, last, pending, entry)):
                 pending.append(entry)
                 continue
             ids += written
@@ -85,18 +87,18 @@ class Chat:
             pending, last = [], ids[-1]
         if cut and not pending:
             return Encoded(ids, done[-1].opening, goes_on=True)
-        prompt = self._text(done, last, pending)
-        return Encoded(ids + self.tokenizer.encode(prompt, last), self.appender.opening(prompt))
+        return self._asked(done, last, pending, ids)
+
+    def _asked(self, done: Entries, last: int | None, new: Entries, ids: list[int]) -> Encoded:
+        """`ids`, and then those of `new` and the generation prompt."""
+        prompt = self._text(done, last, new)
+        added = self.tokenizer.encode(prompt, last)
+        return Encoded(ids + added if ids else added, self.appender.opening(prompt))
 
     def _through_reply(
         self, done: list[pb.Entry], last: int | None, pending: list[pb.Entry], entry: pb.Entry
     ) -> list[int]:
-        """The ids of `pending` and then `entry`, or none if the template can be left to write it.
-
-        It cannot where it would change sampled tokens, or might strip reasoning.
-        """
-        if not (entry.token_ids or entry.message.reasoning):
-            return []
+        """The ids of `pending` and then `entry`, or none if the template must write it."""
         prompt = self._text(done, last, pending)
         opening = self.appender.opening(prompt)
         if not (entry.token_ids and entry.opening == opening):
@@ -113,8 +115,13 @@ class Chat:
                     raise
         return [*self.tokenizer.encode(prompt, last), *unpack(entry.token_ids)]
 
-    def _text(self, done: list[pb.Entry], last: int | None, new: list[pb.Entry]) -> str:
+    def _text(self, done: Entries, last: int | None, new: Entries) -> str:
         if last is None:
             return self.appender.head(new)
         ending = self.tokenizer.marker_of.get(last)
         return self.appender.after(done, ending, new)
+
+
+def _is_kept(entry: pb.Entry) -> bool:
+    """A reply that the template would change: it has sampled tokens, or reasoning to strip."""
+    return bool(entry.token_ids or entry.message.reasoning)

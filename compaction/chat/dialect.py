@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from compaction.chat.markers import Markers
 from compaction.chat.parser import Parser
@@ -29,3 +30,10 @@ class Dialect:
     rewrites: frozenset[str] = frozenset()
     refuses_empty_replies: bool = False
     results_need_calls: bool = False
+    # What follows a reply in the usual turns, with "%s" for each message's content.
+    frames: Mapping[tuple[object, ...], str] = field(default_factory=dict)
+
+    @cached_property
+    def ends(self) -> frozenset[str]:
+        """The markers that end a reply, on a last turn or in history."""
+        return self.stops | set(self.stands_for.values())

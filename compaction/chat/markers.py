@@ -20,7 +20,7 @@ class Markers:
         self.aliases = {marker: f"{nonce}{n}q" for n, marker in enumerate(sorted(markers))}
         self._swapped = self.aliases | {alias: marker for marker, alias in self.aliases.items()}
         self._nonce = nonce
-        self._alias = re.compile(rf"{nonce}\d+q")
+        self._alias = re.compile(rf"({nonce}\d+q)")
         self.pattern = re.compile(f"({_trie(sorted(markers))})" if markers else "((?!))")
 
     def hide(self, text: str) -> str:
@@ -29,14 +29,21 @@ class Markers:
 
     def reveal(self, marked: str) -> str:
         """Marked text as people read it."""
-        return self._alias.sub(self._other, marked)
+        return self._alias.sub(self._other, marked) if self._nonce in marked else marked
 
     def swap(self, text: str) -> str:
         if self._nonce not in text:
             return self.hide(text)
-        plain = (self.hide(piece) for piece in self._alias.split(text))
-        aliases = [*(self._swapped[alias] for alias in self._alias.findall(text)), ""]
-        return "".join(piece + alias for piece, alias in zip(plain, aliases, strict=True))
+        pieces = self._alias.split(text)
+        pieces[::2] = map(self.hide, pieces[::2])
+        pieces[1::2] = map(self._swapped.__getitem__, pieces[1::2])
+        return "".join(pieces)
+
+    def first(self, among: Collection[str], marked: str) -> re.Match[str] | None:
+        for found in self.pattern.finditer(marked):
+            if found[0] in among:
+                return found
+        return None
 
     def hide_in(self, value: Any) -> Any:
         return _map_strings(self.hide, value)

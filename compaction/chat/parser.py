@@ -26,6 +26,7 @@ _NEVER = "(?!)"
 # An argument may hold the text that closes a call, so later closes are tried too. The bound
 # keeps parsing linear.
 _CLOSES_TRIED = 16
+_strict_json = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 Schemas = Mapping[str, object]
 
@@ -156,7 +157,7 @@ def _exportable(calls: list[Found]) -> list[Found]:
     """Python literals can hold what JSON and protobuf cannot: infinity and lone surrogates."""
     if any(json_depth(call.arguments) > DEFAULTS.json_depth for call in calls):
         raise ValueError("the arguments are nested too deeply")
-    json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()
+    _strict_json(calls).encode()
     return calls
 
 

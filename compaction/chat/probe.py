@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from compaction import v1 as pb
-from compaction.chat import samples
+from compaction.chat import guard, samples
 from compaction.chat.append import Appender, after_prompt, settled_part
 from compaction.chat.dialect import Dialect
 from compaction.chat.parser import CALL_FORMATS, NO_CALLS, REASONING_FORMATS, Parsed, Parser
 from compaction.chat.template import Turn, Variables
-from compaction.chat.turns import REPLY_END, stand_in, turn
+from compaction.chat.turns import REPLY_END, stand_in, turn, turns_of
 from compaction.core.errors import TemplateRefusedError
 
 
@@ -24,6 +25,7 @@ def probe(
     prober.find_formats(chosen)
     prober.find_refusals()
     prober.find_needs(options)
+    prober.find_frames()
     return prober.dialect
 
 
@@ -97,6 +99,19 @@ class _Prober:
             self._tails(lean, short)
         )
         self.dialect = replace(self.dialect, needs_history=needs_history, needs_tools=needs_tools)
+
+    def find_frames(self) -> None:
+        # Some templates write a first round of calls differently.
+        first = [samples.CALL, samples.RESULT] * self.dialect.needs_history
+        lead, frames = self._turns(samples.USER, *first), {}
+        for reply, new in samples.usual_turns():
+            shape = stand_in(self.dialect, reply.message)
+            tagged = turns_of(self.dialect, new, tagged=True)
+            with suppress(TemplateRefusedError):
+                tail = guard.after_reply(self._render([*lead, shape, *tagged]))
+                if frame := guard.frame_of(self.dialect, tail, new):
+                    frames[guard.frame_key(shape, tagged)] = frame
+        self.dialect = replace(self.dialect, frames=frames)
 
     def _reasoning_format(self) -> pb.ReasoningFormat:
         """By a round trip, or else by the tags that the template mentions."""

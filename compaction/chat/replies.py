@@ -1,13 +1,13 @@
 """From sampled ids to a reply."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.chat.parser import Parsed
+from compaction.chat.sandbox import to_json
 from compaction.chat.tokenizer import Tokenizer
 
 
@@ -36,7 +36,7 @@ def read_reply(
         pb.ToolCall(
             id=markers.reveal(call.id) or _call_id(salt, n),
             name=markers.reveal(call.name),
-            arguments_json=json.dumps(markers.reveal_in(call.arguments), ensure_ascii=False),
+            arguments_json=to_json(markers.reveal_in(call.arguments)),
         )
         for n, call in enumerate(parsed.calls)
     ]

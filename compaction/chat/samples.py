@@ -32,6 +32,7 @@ TOOLS = [
 
 # Conversations are probed to a little past the largest number that a template mentions.
 _MOST_ROUNDS = 64
+_MOST_RESULTS = 8
 
 
 def _say(role: str, content: str) -> pb.Entry:
@@ -55,6 +56,15 @@ CALL = pb.Entry(
 
 def short_conversations() -> list[Case]:
     return [*_all_next([USER]), *_all_next([SYSTEM, USER])]
+
+
+def usual_turns() -> Iterator[tuple[pb.Entry, list[pb.Entry]]]:
+    """Replies, each with messages that answer it and have no content."""
+    user, result = _say("user", ""), _say("tool", "")
+    for reply in (REPLY, CALL):
+        for count in range(_MOST_RESULTS + 1):
+            yield reply, [result] * count
+            yield reply, [result] * count + [user]
 
 
 def rounds(syntax: nodes.Template) -> int:

@@ -1,19 +1,14 @@
-"""Runs a chat template in a sandbox, in the dialect of Jinja that transformers gives it."""
+"""Runs a chat template."""
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from jinja2.runtime import Context
 
+from compaction.chat.sandbox import SANDBOX
 from compaction.core.errors import InvalidRequestError, TemplateRefusedError
 
 Turn = dict[str, Any]
@@ -29,14 +24,12 @@ class Template:
     def __init__(self, source: str) -> None:
         self.source = source
         try:
-            self.syntax = _ENVIRONMENT.parse(source)
-            self._compiled = _ENVIRONMENT.from_string(source)
+            self.syntax = SANDBOX.parse(source)
+            self._compiled = SANDBOX.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InvalidRequestError(
                 f"The chat template does not compile: line {error.lineno}: {error.message}"
             ) from None
-        # Jinja copies a template's globals for each render, which is slow for its ChainMap.
-        self._compiled.globals = dict(self._compiled.globals)
         # Some vision models' templates read content only as a list of parts.
         self._only_parts = False
         self._only_parts = not self._shows("zz0") and self._shows([{"type": "text", "text": "zz0"}])
@@ -45,10 +38,12 @@ class Template:
         messages = [
             _in_parts(m) if self._only_parts or IMAGE in m["content"] else m for m in messages
         ]
+        known = {**SANDBOX.globals, **variables}
+        known["messages"], known["add_generation_prompt"] = messages, generate
         try:
-            return self._compiled.render(
-                variables, messages=messages, add_generation_prompt=generate
-            )
+            # Jinja's own render() would copy the variables three more times.
+            context = Context(SANDBOX, known, None, self._compiled.blocks)
+            return "".join(self._compiled.root_render_func(context))
         except Exception as error:  # A template is a program: it can fail in any way.
             raise TemplateRefusedError(f"The chat template failed: {error}") from None
 
@@ -69,51 +64,3 @@ def _in_parts(turn: Turn) -> Turn:
 
 def clock_variables(clock: float) -> Variables:
     return {"strftime_now": datetime.fromtimestamp(clock, UTC).strftime}
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks assistant text for fine-tuning, and writes nothing itself."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja reaches `message.role` through a failed attribute look-up, half of a render's time.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # Of Jinja's dozen tests, only this one can fail for the types that templates use most.
-        if type(obj) in (str, LoopContext, Namespace):
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
-
-
-def _tojson(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_ENVIRONMENT = _Sandbox(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-)
-_ENVIRONMENT.filters["tojson"] = _tojson
-_ENVIRONMENT.globals["raise_exception"] = _raise_exception

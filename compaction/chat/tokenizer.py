@@ -1,7 +1,7 @@
 """Marked text (see markers.py) to token ids and back."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,12 @@ SAMPLE = (
     " Hello  world!\n\n\tif x_1 >= 12345.6:\r\n    return 'it's' # naïve café e\u0301 "
     "日本語のテキスト Привет مرحبا 🙂👩‍💻 \u00a0<b>\x00 \n"
 )
+
+# A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + n): byte for n, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))
+}
 
 
 class Tokenizer:
@@ -32,6 +38,8 @@ class Tokenizer:
         self.most_bytes_a_token = max(len(piece.encode()) for piece in [*vocabulary, *self.ids])
         self._backend = self._fastest(aliased, reference)
         self._lead = cache(self._encode)
+        byte_level = (spec["decoder"] or {}).get("type") == "ByteLevel"
+        self._bytes = _TokenBytes(self._backend.id_to_token) if byte_level else None
 
     def encode(self, marked: str, after: int | None = None) -> list[int]:
         """`after` is the token that the text follows, if any.
@@ -47,7 +55,10 @@ class Tokenizer:
         return self._encode(marked)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.markers.swap(self._backend.decode(ids, skip_special_tokens=False))
+        if self._bytes is None:
+            return self.markers.swap(self._backend.decode(ids, skip_special_tokens=False))
+        joined = b"".join(map(self._bytes.__getitem__, ids))
+        return self.markers.swap(joined.decode(errors="replace"))
 
     def text(self, ids: Sequence[int]) -> str:
         return self.markers.reveal(self.decode(ids))
@@ -67,6 +78,21 @@ class Tokenizer:
         ids = reference.encode(text, add_special_tokens=False).ids
         same = fast.encode(text).ids == ids and fast.decode(ids) == reference.decode(ids, False)
         return fast if same else reference
+
+
+class _TokenBytes(dict[int, bytes]):
+    """Each token's bytes in a byte-level vocabulary. Joining them is several times cheaper than
+    either library's decoder."""
+
+    def __init__(self, piece_of: Callable[[int], str | None]) -> None:
+        self._piece_of = piece_of
+
+    def __missing__(self, token_id: int) -> bytes:
+        piece = self._piece_of(token_id) or ""  # The embedding table may be padded.
+        # An added token need not be spelled in the alphabet of bytes.
+        spelled = all(char in _BYTE_OF for char in piece)
+        self[token_id] = bytes(_BYTE_OF[char] for char in piece) if spelled else piece.encode()
+        return self[token_id]
 
 
 def _is_control(token: dict[str, Any], template_text: str, stop_ids: Collection[int]) -> bool:

@@ -4,11 +4,13 @@ import json
 import re
 import secrets
 import string
+from collections.abc import Sequence
 from typing import Any
 
 from compaction import v1 as pb
 from compaction.chat.dialect import Dialect
 from compaction.chat.markers import Markers
+from compaction.chat.sandbox import to_json
 from compaction.chat.template import IMAGE, Turn
 from compaction.core.content import around_images
 from compaction.core.steps import RESULT_TAGS
@@ -22,6 +24,20 @@ NOTHING = f"{SENTINEL}nothing"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _OPEN, _CLOSE = RESULT_TAGS
 _SEAM = re.compile(rf"({_CLOSE}\s*{_OPEN})")
+
+
+def turns_of(dialect: Dialect, entries: Sequence[pb.Entry], tagged: bool = False) -> list[Turn]:
+    """Where roles must alternate, a summary shares one message with the users' beside it."""
+    turns = [turn(dialect, e, f"{SENTINEL}{n}" if tagged else "") for n, e in enumerate(entries)]
+    if not (dialect.alternates and any(entry.summary for entry in entries)):
+        return turns
+    joined: list[Turn] = []
+    for one in turns:
+        if joined and joined[-1]["role"] == one["role"] == "user":
+            joined[-1]["content"] += f"\n\n{one['content']}"
+        else:
+            joined.append(one)
+    return joined
 
 
 def turn(dialect: Dialect, entry: pb.Entry, tag: str = "") -> Turn:
@@ -39,11 +55,13 @@ def turn(dialect: Dialect, entry: pb.Entry, tag: str = "") -> Turn:
         result["tool_call_id"] = markers.hide(message.tool_call_id)
     if message.name:
         result["name"] = markers.hide(message.name)
+    if not (calls := message.tool_calls):
+        return result
     values = [
         {"x": f"{tag}t{n}t"} if tag else markers.hide_in(json.loads(call.arguments_json or "{}"))
-        for n, call in enumerate(message.tool_calls)
+        for n, call in enumerate(calls)
     ]
-    return _with_calls(dialect, result, message, values)
+    return _with_calls(dialect, result, calls, values)
 
 
 def tags(message: pb.Message, tag: str) -> dict[str, str]:
@@ -61,30 +79,30 @@ def stand_in(dialect: Dialect, reply: pb.Message) -> Turn:
 
     Calls keep their ids and names, because some templates look a result's tool up by them.
     """
-    if not (reply.tool_calls and dialect.writes_calls):
+    calls = reply.tool_calls
+    if not (calls and dialect.writes_calls):
         return {"role": "assistant", "content": REPLY_END}
     result = {"role": "assistant", "content": BESIDE_CALL if reply.content.strip() else ""}
-    values = [{"x": "x"}] * (len(reply.tool_calls) - 1) + [{"x": REPLY_END}]
-    return _with_calls(dialect, result, reply, values)
+    values = [{"x": "x"}] * (len(calls) - 1) + [{"x": REPLY_END}]
+    return _with_calls(dialect, result, calls, values)
 
 
-def _with_calls(dialect: Dialect, result: Turn, message: pb.Message, values: list[Any]) -> Turn:
-    hide, written = dialect.markers.hide, string.Template(dialect.parser.calls.written)
-    for call, value in zip(message.tool_calls, values, strict=True):
-        if written.template and not dialect.writes_calls:
-            text = written.safe_substitute(name=_json(hide(call.name)), arguments=_json(value))
+def _with_calls(
+    dialect: Dialect, result: Turn, calls: Sequence[pb.ToolCall], values: list[Any]
+) -> Turn:
+    hide = dialect.markers.hide
+    for call, value in zip(calls[:], values, strict=True):  # A list is quicker to go through.
+        if not dialect.writes_calls and (written := dialect.parser.calls.written):
+            fields = {"name": to_json(hide(call.name)), "arguments": to_json(value)}
+            text = string.Template(written).safe_substitute(fields)
             result["content"] += f"\n{text}" if result["content"] else text
             continue
-        arguments = _json(value) if dialect.arguments_as_text else value
+        arguments = to_json(value) if dialect.arguments_as_text else value
         function = {"name": hide(call.name), "arguments": arguments}
         result.setdefault("tool_calls", []).append(
             {"id": hide(call.id), "type": "function", "function": function}
         )
     return result
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _content(markers: Markers, entry: pb.Entry) -> str:
