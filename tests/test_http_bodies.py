@@ -102,6 +102,13 @@ def test_a_bad_body_is_refused_and_changes_nothing(served, name):
     assert post(rollout, PATHS[0], body()).status_code == 200
 
 
+@pytest.mark.parametrize("kept", range(1, 6))
+def test_a_remembered_body_that_is_cut_after_a_comma_is_refused(served, kept):
+    rollout = served.client.start_rollout()
+    assert post(rollout, PATHS[2], body(b",".join([HELLO] * 6))).status_code == 200
+    assert post(rollout, PATHS[2], body((HELLO + b",") * kept + b" ")).status_code == 400
+
+
 def test_an_oversized_body_is_refused_however_it_comes(start):
     rollout = start(http_port=0, limits={"message_bytes": 100_000}).client.start_rollout()
     large, zipped = body(HELLO + b" " * 100_000), {"content-encoding": "gzip"}
