@@ -126,7 +126,7 @@ def _read_end(old: Bookmark, body: bytearray) -> Reading:
     view, end = memoryview(body), old.place + old.unread(body)
     alone = bytearray().join((_OPEN, view[old.place : end], _CLOSE))
     rest, starts, values = split(alone, old.items, old.values)
-    if rest != _OPEN + _CLOSE or not starts:
+    if rest != _OPEN + _CLOSE:
         raise InvalidRequestError("More than the messages has changed.")
     starts = [at - len(_OPEN) + old.place for at in starts]
     return _read_on(old._replace(body=view, end=end, values=values), starts, old)
