@@ -1,7 +1,7 @@
 """What the SDK returns: thin, read-only views of the protobuf messages."""
 
-from collections.abc import MutableSequence
-from functools import cached_property
+from collections.abc import Callable, MutableSequence
+from functools import cache, cached_property
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
@@ -15,6 +15,7 @@ from compaction.core.errors import InvalidRequestError
 T = TypeVar("T")
 Ids = npt.NDArray[np.int32]
 Logprobs = npt.NDArray[np.float32]
+Reader = Callable[[Message], Any]
 
 
 class Field(Generic[T]):
@@ -31,19 +32,33 @@ class Field(Generic[T]):
     @overload
     def __get__(self, view: object, owner: type) -> T: ...
     def __get__(self, view: object, owner: type) -> Any:
-        return self if view is None else _read(getattr(view, self._holder), self._name)
+        if view is None:
+            return self
+        message = getattr(view, self._holder)
+        return readers(type(message))[self._name](message)
 
 
-def _read(message: Message, name: str) -> Any:
-    field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
-    if field.has_presence and not message.HasField(name):
-        return None
+@cache
+def readers(kind: Any) -> dict[str, Reader]:
+    """What shows each field of a kind of message. Asking its descriptor on every read is slow."""
+    return {field.name: _reader(kind(), field) for field in kind.DESCRIPTOR.fields}
+
+
+def _reader(empty: Message, field: Any) -> Reader:
+    name, show = field.name, _shown_as(getattr(empty, field.name), field)
+    if field.has_presence:
+        return lambda message: show(getattr(message, name)) if message.HasField(name) else None
+    return lambda message: show(getattr(message, name))
+
+
+def _shown_as(unset: object, field: Any) -> Callable[[Any], Any]:
     if field.enum_type:
-        prefix = field.enum_type.values[0].name.removesuffix("UNSPECIFIED")
-        return field.enum_type.values_by_number[value].name.removeprefix(prefix).lower()
-    if isinstance(value, pb.Boundary):
-        return Boundary(value)
-    return list(value) if isinstance(value, MutableSequence) else value
+        values = field.enum_type.values
+        prefix = values[0].name.removesuffix("UNSPECIFIED")
+        return {one.number: one.name.removeprefix(prefix).lower() for one in values}.__getitem__
+    if isinstance(unset, pb.Boundary):
+        return Boundary
+    return list if isinstance(unset, MutableSequence) else lambda value: value
 
 
 class View:

@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from compaction import v1 as pb
-from compaction.client.traces import Trace
+from compaction.client.traces import Image, Span, Trace
+from compaction.client.views import Boundary, readers
 
 Row = dict[str, Any]
 
@@ -49,7 +51,6 @@ _SPAN = {
     "logprob_mode": pa.string(),
     "weight_versions": pa.list_(_struct(pb.WeightVersion())),
 }
-_BOUNDARY = _struct(pb.Boundary())
 
 
 def _schema(image_data: Any) -> Any:
@@ -72,7 +73,7 @@ def _schema(image_data: Any) -> Any:
             "cursor": pa.string(),
             "conversation_id": pa.string(),
             "conversation_name": pa.string(),
-            "boundary": _BOUNDARY,
+            "boundary": _struct(pb.Boundary()),
             "token_ids": pa.list_(pa.int32()),
             "loss_mask": pa.list_(pa.int8()),
             "logprobs": pa.list_(pa.float32()),
@@ -89,19 +90,20 @@ def _schema(image_data: Any) -> Any:
 SCHEMA = _schema(pa.binary())
 # JSON has no bytes, so there an image is base64 text.
 JSONL_SCHEMA = _schema(pa.string())
+_COLUMNS = SCHEMA.names
+_PLAIN = {type(None), bool, int, float, str, bytes, np.ndarray}
 
 
 def to_row(trace: Trace) -> Row:
     """Plain Python values, but NumPy arrays for what has a value for each token."""
-    experts, boundary = trace.routed_experts, trace.boundary
+    experts = trace.routed_experts
     made = {
-        "boundary": boundary and _plain(boundary.proto, _BOUNDARY) | {"kind": boundary.kind},
         "metadata_json": json.dumps(trace.metadata),
         "image_options_json": json.dumps(trace.image_options),
         "routed_experts": None if experts is None else experts.astype("int16").ravel(),
         "routed_experts_shape": None if experts is None else list(experts.shape),
     }
-    return {f.name: made[f.name] if f.name in made else _read(trace, f) for f in SCHEMA}
+    return {name: made[name] if name in made else _plain(getattr(trace, name)) for name in _COLUMNS}
 
 
 def record_batches(traces: Iterable[Trace], batch_bytes: int = BATCH_BYTES) -> Iterator[Any]:
@@ -116,25 +118,17 @@ def record_batches(traces: Iterable[Trace], batch_bytes: int = BATCH_BYTES) -> I
         yield pa.RecordBatch.from_pylist(rows, SCHEMA)
 
 
-def _read(holder: Any, field: Any) -> Any:
-    optional = isinstance(holder, Message) and _has_presence(holder, field.name)
-    if optional and not holder.HasField(field.name):
-        return None
-    return _plain(getattr(holder, field.name), field.type)
-
-
-def _has_presence(message: Message, name: str) -> bool:
-    return bool(message.DESCRIPTOR.fields_by_name[name].has_presence)
-
-
-def _plain(value: Any, kind: Any) -> Any:
-    if value is None or hasattr(value, "dtype"):
+def _plain(value: Any) -> Any:
+    """Views and messages as dicts, at any depth."""
+    if type(value) in _PLAIN:
         return value
-    if isinstance(kind, pa.StructType):
-        return {field.name: _read(value, field) for field in kind}
-    if isinstance(kind, pa.ListType):
-        return [_plain(item, kind.value_type) for item in value]
-    return value
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, Span | Image):
+        names = _SPAN if isinstance(value, Span) else ("data", "start", "end")
+        return {name: _plain(getattr(value, name)) for name in names}
+    message = value.proto if isinstance(value, Boundary) else value
+    return {name: _plain(read(message)) for name, read in readers(type(message)).items()}
 
 
 def _size(row: Row) -> int:
