@@ -35,7 +35,7 @@ class Field(Generic[T]):
         if view is None:
             return self
         message = getattr(view, self._holder)
-        return readers(type(message))[self._name](message)
+        return readers(message.__class__)[self._name](message)
 
 
 @cache

@@ -127,8 +127,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Span | Image):
         names = _SPAN if isinstance(value, Span) else ("data", "start", "end")
         return {name: _plain(getattr(value, name)) for name in names}
-    message = value.proto if isinstance(value, Boundary) else value
-    return {name: _plain(read(message)) for name, read in readers(type(message)).items()}
+    message: Any = value.proto if isinstance(value, Boundary) else value
+    return {name: _plain(read(message)) for name, read in readers(message.__class__).items()}
 
 
 def _size(row: Row) -> int:
