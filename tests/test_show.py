@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 
 import pytest
 
+from compaction.chat import pinned as pinning
 from compaction.cli.main import main
-from compaction.show import decode
 from tests.support.models import SENTENCEPIECE, Model
 from tests.support.stack import TOOLS, free_port, result, user
 
@@ -15,7 +15,7 @@ EVERY_TWO = {"trigger": {"every_calls": 2}, "steps": [{"drop_turns": {"keep": 1}
 HOSTILE = '\x1b[2J\x9b\x07\r\u202e[/x][red]:x:"></title><script>x</script><img src=x>'
 SPELLED_OUT = r'\x1b[2J\x9b\x07\r\u202e[/x][red]:x:"></title><script>x</script><img src=x>'
 
-load_once = cache(decode.Tokenizer)
+load_once = cache(pinning.Tokenizer)
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Page(HTMLParser):
 @pytest.fixture
 def show(qwen, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setattr(decode, "Tokenizer", load_once)  # Loading one takes half a second.
+    monkeypatch.setattr(pinning, "Tokenizer", load_once)  # Loading one takes half a second.
 
     def show(*arguments, address=qwen.address, status=0):
         assert main(["show", "--address", address, *map(str, arguments)]) == status
