@@ -4,6 +4,7 @@ import pytest
 
 from compaction import InvalidRequestError, TemplateRefusedError
 from compaction.chat.template import Template
+from tests.support.matrix import calling
 from tests.support.models import Model
 from tests.support.stack import TOOLS, result, system, user
 
@@ -45,14 +46,49 @@ def test_two_results_and_a_reminder_each_appear_once(qwen):
     assert "<|im_end|>]\n<|im_start|>user\n<tool_response>" in qwen.shown(*qwen.traces(rollout))
 
 
-@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
-def test_a_usual_turn_is_rendered_once(start, renders, template):
-    rollout = start(template).client.start_rollout()
-    rollout.generate([user("U")])
-    rollout.generate([user("V")])
-    renders.clear()
-    rollout.generate([result("100%s\n"), result(" <|im_end|>"), user("W")])
+@pytest.mark.parametrize(
+    ("template", "options"),
+    [
+        ("qwen3", {"thinking_budget": 512}),
+        ("qwen3_5_think", {}),
+        ("gpt_oss", {}),
+        ("mistral_medium_3_5", {}),
+        ("deepseek_v4_1_flash", {"reasoning_effort": 80}),
+        ("inkling", {}),
+    ],
+)
+def test_a_usual_turn_is_rendered_once_without_the_history(start, renders, template, options):
+    stack = start(template)
+    stack.engine.say(*[calling(stack.model, "read")] * 7)
+    rollout = stack.client.start_rollout(tools=TOOLS, chat_template_kwargs=options)
+    reply = rollout.generate([user("U")])
+    for _ in range(6):
+        renders.clear()
+        reply = rollout.generate([result(' "100%s" <|im_end|>\n', reply.tool_calls[0])])
     assert len(renders) == 1
+    assert renders[0] <= 5
+
+
+def test_a_template_that_marks_its_first_result_needs_no_history(start, renders):
+    stack = start("deepseek_r1")
+    rollout = stack.client.start_rollout()
+    for message in [user("U"), *[result("X")] * 6]:
+        renders.clear()
+        rollout.generate([message])
+    assert renders == [5]
+    assert stack.engine.prompt().count("<｜tool▁outputs▁begin｜>") == 1
+
+
+def test_a_rebuild_renders_turns_with_cleared_results_once(qwen, renders):
+    qwen.engine.say(*[f"{CALL % 'a'}<|im_end|>"] * 31)
+    rollout = qwen.client.start_rollout(tools=TOOLS)
+    reply = rollout.generate([user("U")])
+    for number in range(30):
+        reply = rollout.generate([result(f"R{number}", reply.tool_calls[0])])
+    renders.clear()
+    compact = {"steps": [{"clear_tool_results": {"keep": 1}}]}
+    assert rollout.generate([result("R", reply.tool_calls[0])], compact=compact).boundary
+    assert len(renders) < 10
 
 
 def test_with_no_new_message_the_reply_is_not_repeated(qwen):

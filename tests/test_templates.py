@@ -8,6 +8,7 @@ from compaction import TemplateRefusedError
 from compaction.cli.main import main
 from tests.support import matrix
 from tests.support.engine import ScriptedEngine
+from tests.support.matrix import calling
 from tests.support.models import ROOT, TEMPLATES, Model
 from tests.support.stack import TOOLS, free_port, result, system, user
 
@@ -59,6 +60,25 @@ DEPEND_ON_HISTORY = {
     "a far threshold": chatml(
         "{{ 'Hurry. ' if loop.index > 70 and m.role == 'user' }}{{ m.content }}"
     ),
+    "a far threshold by way of names": chatml(
+        "{{ 'Hurry. ' if late(loop.index) and m.role == 'user' }}{{ m.content }}",
+        before="{% set ns = namespace() %}{% set ns.n = 70 %}{% set limit = ns.n + 1 %}"
+        "{% macro late(n) %}{{ 'y' if n > limit }}{% endmacro %}",
+    ),
+    "a far threshold set in the loop": chatml(
+        "{% set n = 70 %}{{ 'Hurry. ' if loop.index > n and m.role == 'user' }}{{ m.content }}"
+    ),
+    "a far threshold as a range": chatml(
+        "{% set at = loop.index %}{% for n in range(70) %}"
+        "{{ 'Hurry. ' if loop.last and n < at and m.role == 'user' }}{% endfor %}{{ m.content }}"
+    ),
+    "a threshold in an option": chatml(
+        "{{ 'Hurry. ' if loop.index > limit | default(9) and m.role == 'user' }}{{ m.content }}"
+    ),
+    "a mark on the first result": chatml(
+        "{% if m.role == 'tool' %}{{ ns.mark }}{% set ns.mark = '' %}{% endif %}{{ m.content }}",
+        before="{% set ns = namespace(mark='Results: ') %}",
+    ),
     "a switch in the task": chatml(prompt="{{ 'Briefly: ' if '/short' in messages[0].content }}"),
     "a switch in any message": chatml(
         before="{% set on = '/short' %}",
@@ -71,14 +91,54 @@ DEPEND_ON_HISTORY = {
 @pytest.mark.parametrize("source", DEPEND_ON_HISTORY.values(), ids=DEPEND_ON_HISTORY)
 def test_a_template_that_depends_on_earlier_history_is_still_exact(start, tmp_path, source):
     stack = start(Model(tmp_path, "qwen3", source=source))
-    rollout, history = stack.client.start_rollout(), []
+    options = {"limit": 30} if "default" in source else {}
+    rollout, history = stack.client.start_rollout(chat_template_kwargs=options), []
     for number in range(40):
         new = [(result if number % 3 == 1 else user)(f"M{number}" + " /short" * (number == 0))]
         reply = rollout.generate(new)
         history += new
-        whole, prompt = stack.model.render(history), stack.engine.prompt()
+        whole, prompt = stack.model.render(history, **options), stack.engine.prompt()
         assert prompt.rpartition("Fine.")[2] == whole.rpartition("Fine.")[2]
         history.append(reply.message)
+
+
+@pytest.mark.parametrize("template", ["inkling", "muse_glimmer"])
+def test_a_result_of_an_earlier_call_is_named_after_that_call(start, template):
+    stack = start(template)
+    rollout, history = stack.client.start_rollout(tools=TOOLS), [user("U")]
+    stack.engine.say(*[calling(stack.model, name) for name in ("read", "write")])
+    history += [(first := rollout.generate(history)).message, user("V")]
+    history += [rollout.generate(history[-1:]).message, result("LATE", first.tool_calls[0])]
+    rollout.generate(history[-1:])
+    assert re.search(r'read(<\|content_text\|>|">\n)LATE', stack.engine.prompt())
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "",
+        "{{ m.tool_call_id }}",
+        "{{ m.tool_call_id[:3] if m.role == 'tool' }}",
+        "{{ m.values() | reject('eq', m.content) | join if 'removed' in m.content }}",
+    ],
+)
+def test_cleared_results_are_rebuilt_with_what_sets_them_apart(start, models, tmp_path, shown):
+    source = models("qwen3").source.replace(
+        "{{- '\\n<tool_response>\\n' }}",
+        "{{- '\\n<tool_response>\\n' }}{% set m = message %}{{ m.name }}" + shown,
+    )
+    stack = start(Model(tmp_path, "qwen3", source=source))
+    rollout, history, new = stack.client.start_rollout(tools=TOOLS), [], [user("U")]
+    for name in "aaabab":
+        stack.engine.say(calling(stack.model, "read"))
+        history += [*new, (reply := rollout.generate(new)).message]
+        new = [result("X", reply.tool_calls[0]) | {"name": name}]
+    step = {"clear_tool_results": {"keep": 1, "placeholder": "removed"}}
+    rollout.generate(new, compact={"steps": [step]})
+
+    cleared = [m | {"content": "removed"} if m["role"] == "tool" else m for m in history]
+    results = re.compile("<tool_response>.*?</tool_response>", re.S).findall
+    assert results(stack.engine.prompt()) == results(stack.model.render(cleared + new, TOOLS))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from os.path import commonprefix
 from compaction import v1 as pb
 from compaction.chat import guard
 from compaction.chat.dialect import Dialect
+from compaction.chat.samples import EARLIER_ROUND
 from compaction.chat.template import Turn, Variables
 from compaction.chat.turns import NOTHING, REASONING_KEYS, stand_in, turn, turns_of
 from compaction.core.steps import SYSTEM_ROLES
@@ -43,13 +44,14 @@ class Appender:
         if not reply.tool_calls and history[-1].written.attempts:
             reply = pb.Message(tool_calls=history[-1].written.attempts)
         system, shape = self._system(history), stand_in(dialect, reply)
-        lead, turns = [*_window(system), shape], turns_of(dialect, new)
+        turns = turns_of(dialect, new)
+        roles = {one["role"] for one in turns}
+        lead = [*_window(system), *self._earlier_round(history, roles), shape]
         # Some templates write the tools into a later system message.
-        tools = dialect.needs_tools or any(one["role"] in SYSTEM_ROLES for one in turns)
+        tools = dialect.needs_tools or not roles.isdisjoint(SYSTEM_ROLES)
         rendered = self._render(lead + turns, True, tools)
-        guard.check_past(dialect, rendered, self._settled(system, tools), new)
-        # Some templates number the images.
-        if dialect.needs_history or any(entry.message.images for entry in new):
+        guard.check_past(dialect, rendered, self._settled(system, tools), roles)
+        if self._needs_history(reply, new):
             lead = [*self._history(history[:-1]), shape]
             rendered = self._render(lead + turns, True, tools)
         tail = guard.after_reply(rendered)
@@ -96,6 +98,21 @@ class Appender:
     def _render(self, turns: list[Turn], generate: bool = True, with_tools: bool = True) -> str:
         variables = self._variables if with_tools else self._without_tools
         return self._dialect.template.render(turns, variables, generate).replace(NOTHING, "")
+
+    def _earlier_round(self, history: Entries, roles: set[str]) -> list[Turn]:
+        """Stands for the history's results, where the template must know that there were some."""
+        asked = self._dialect.marks_first_result and "tool" in roles
+        if asked and any(entry.message.role == "tool" for entry in history):
+            return turns_of(self._dialect, EARLIER_ROUND)
+        return []
+
+    def _needs_history(self, reply: pb.Message, new: Entries) -> bool:
+        if self._dialect.looks_up_calls:
+            answered = {e.message.tool_call_id for e in new if e.message.role == "tool"}
+            if not answered <= {call.id for call in reply.tool_calls}:
+                return True
+        # Some templates number the images.
+        return self._dialect.needs_history or any(entry.message.images for entry in new)
 
     def _history(self, entries: Entries) -> list[Turn]:
         """Only its effect on what follows matters, and some templates fail on old reasoning."""

@@ -1,6 +1,6 @@
 """One conversation's way from messages to tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from copy import copy
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from compaction import v1 as pb
 from compaction.chat.append import Appender, Entries
 from compaction.chat.dialect import Dialect
 from compaction.chat.parser import Schemas
+from compaction.chat.repeats import repeat_key, shows_no_id
 from compaction.chat.template import Variables
 from compaction.chat.tokenizer import Tokenizer
 from compaction.core.context import History, Placed
@@ -24,6 +25,9 @@ class Encoded(NamedTuple):
     images: tuple[Placed, ...] = ()
 
 
+Repeats = dict[Hashable, Encoded]
+
+
 class Chat:
     def __init__(
         self, tokenizer: Tokenizer, dialect: Dialect, variables: Variables, schemas: Schemas
@@ -32,7 +36,7 @@ class Chat:
         self.appender = Appender(dialect, variables)
         self.stop_ids = frozenset(tokenizer.ids[marker] for marker in dialect.stops)
         # An append can take time by the size of the history or the tools, not just its own.
-        self.slow = dialect.needs_history or dialect.needs_tools
+        self.slow = dialect.needs_history or dialect.needs_tools or dialect.looks_up_calls
         self._placeholder = -1
         self._expansions: Mapping[bytes, bytes] = {}
 
@@ -77,8 +81,10 @@ class Chat:
             return self._asked(history, last, entries, [])
         ids: list[int] = []
         done, pending = list(history), list[pb.Entry]()
+        repeats: Repeats = {}
         for entry in entries:
-            if not (written := _is_kept(entry) and self._through_reply(done, last, pending, entry)):
+            written = _is_kept(entry) and self._through_reply(done, last, pending, entry, repeats)
+            if not written:
                 pending.append(entry)
                 continue
             ids += written
@@ -96,9 +102,12 @@ class Chat:
         return Encoded(ids + added if ids else added, self.appender.opening(prompt))
 
     def _through_reply(
-        self, done: list[pb.Entry], last: int | None, pending: list[pb.Entry], entry: pb.Entry
+        self, done: Entries, last: int | None, pending: Entries, entry: pb.Entry, repeats: Repeats
     ) -> list[int]:
         """The ids of `pending` and then `entry`, or none if the template must write it."""
+        key = repeat_key(self.dialect, done[-1], pending) if done else None
+        if (same := repeats.get((key, last))) and entry.token_ids and entry.opening == same.opening:
+            return [*same.ids, *unpack(entry.token_ids)]
         prompt = self._text(done, last, pending)
         opening = self.appender.opening(prompt)
         if not (entry.token_ids and entry.opening == opening):
@@ -113,7 +122,10 @@ class Chat:
                 opens = self.dialect.parser.left_open.search
                 if not entry.token_ids or bool(opens(entry.opening)) != bool(opens(opening)):
                     raise
-        return [*self.tokenizer.encode(prompt, last), *unpack(entry.token_ids)]
+        ids = self.tokenizer.encode(prompt, last)
+        if key and shows_no_id(prompt, done[-1], pending):
+            repeats[key, last] = Encoded(ids, opening)
+        return [*ids, *unpack(entry.token_ids)]
 
     def _text(self, done: Entries, last: int | None, new: Entries) -> str:
         if last is None:

@@ -26,6 +26,10 @@ class Dialect:
     # What must be rendered along with new messages for them to come out right.
     needs_tools: bool = True
     needs_history: bool = True
+    # Less than that will do if it only writes a conversation's first result differently,
+    marks_first_result: bool = False
+    # or only looks through the history for the call that a result answers.
+    looks_up_calls: bool = False
     # The roles whose messages the template writes differently once more messages follow.
     rewrites: frozenset[str] = frozenset()
     refuses_empty_replies: bool = False

@@ -6,15 +6,19 @@ render, with every new message tagged, has each tag once.
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from compaction import v1 as pb
 from compaction.chat.dialect import Dialect
+from compaction.chat.samples import TOOL_NAME
+from compaction.chat.sandbox import to_json
 from compaction.chat.template import Turn
 from compaction.chat.turns import BESIDE_CALL, REPLY_END, SENTINEL, tags
 from compaction.core.errors import TemplateRefusedError
 
 _TAG = re.compile(rf"{SENTINEL}\d+(?:c|r|t\d+t)")
+# Templates write content as it is, trimmed, or as a JSON string.
+_FORMS: tuple[Callable[[str], str], ...] = (str, str.strip, lambda text: to_json(text)[1:-1])
 
 
 def refusal(cause: str) -> TemplateRefusedError:
@@ -32,8 +36,7 @@ def after_reply(rendered: str) -> str:
     return tails[0]
 
 
-def check_past(dialect: Dialect, rendered: str, settled: str, new: Sequence[pb.Entry]) -> None:
-    roles = {entry.message.role for entry in new}
+def check_past(dialect: Dialect, rendered: str, settled: str, roles: set[str]) -> None:
     if not rendered.startswith(settled):
         raise refusal(
             f"After new messages ({', '.join(sorted(roles)) or 'none'}) the template changes "
@@ -82,6 +85,7 @@ def is_framed(dialect: Dialect, tail: str, reply: Turn, turns: list[Turn]) -> bo
     frame = dialect.frames.get(frame_key(reply, turns))
     if frame is None:
         return False
-    contents = tuple([turn["content"] for turn in turns])
-    # Many templates trim.
-    return tail == frame % contents or tail == frame % tuple(map(str.strip, contents))
+    if calls := reply.get("tool_calls"):  # Some templates name the tool beside its result.
+        frame = frame.replace(TOOL_NAME, calls[0]["function"]["name"].replace("%", "%%"))
+    contents = [turn["content"] for turn in turns]
+    return any(tail == frame % tuple(map(form, contents)) for form in _FORMS)

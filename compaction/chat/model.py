@@ -28,6 +28,7 @@ class ChatModel:
         sources = "\0".join(files.templates.values())
         self.template_digest = hashlib.sha256(sources.encode()).hexdigest()
         self.tokenizer = Tokenizer(files.tokenizer_json, sources, files.stop_ids)
+        self.tokenizer.encode("")  # Loads it, which no request should wait for.
         eos = self.tokenizer.ids.get(files.special_tokens.get("eos_token", ""))
         self.stop_ids = files.stop_ids | ({eos} if eos is not None else set())
         self.vocab_size = max(files.vocab_size, self.tokenizer.size)

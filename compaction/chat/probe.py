@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from compaction import v1 as pb
-from compaction.chat import guard, samples
+from compaction.chat import guard, numbers, samples
 from compaction.chat.append import Appender, after_prompt, settled_part
 from compaction.chat.dialect import Dialect
 from compaction.chat.parser import CALL_FORMATS, NO_CALLS, REASONING_FORMATS, Parsed, Parser
@@ -84,25 +84,21 @@ class _Prober:
         )
 
     def find_needs(self, options: Variables) -> None:
-        full = replace(self.dialect, needs_history=True, needs_tools=True)
-        window = replace(full, needs_history=False)
-        lean = replace(window, needs_tools=False)
-        cases = list(samples.conversations(self.dialect.template.syntax, options))
-        needs_history = samples.counts_far(self.dialect.template.syntax, options) or any(
-            isinstance(expected, str) and expected != got
-            for expected, got in zip(
-                self._tails(full, cases), self._tails(window, cases), strict=True
-            )
-        )
-        short = samples.short_conversations()
-        needs_tools = needs_history or list(self._tails(window, short)) != list(
-            self._tails(lean, short)
-        )
-        self.dialect = replace(self.dialect, needs_history=needs_history, needs_tools=needs_tools)
+        syntax = self.dialect.template.syntax
+        if numbers.counts_far(syntax, options):
+            return
+        cases = list(samples.conversations(syntax, options))
+        expected = list(self._tails(self.dialect, cases))
+        plain = replace(self.dialect, needs_history=False)
+        wider = replace(plain, marks_first_result=True), replace(plain, looks_up_calls=True)
+        for window in (plain, *wider):
+            pairs = zip(expected, self._tails(window, cases), strict=True)
+            if all(tail in (None, got) for tail, got in pairs):
+                self.dialect = replace(window, needs_tools=self._needs_tools(window))
+                return
 
     def find_frames(self) -> None:
-        # Some templates write a first round of calls differently.
-        first = [samples.CALL, samples.RESULT] * self.dialect.needs_history
+        first = samples.EARLIER_ROUND * self.dialect.marks_first_result
         lead, frames = self._turns(samples.USER, *first), {}
         for reply, new in samples.usual_turns():
             shape = stand_in(self.dialect, reply.message)
@@ -112,6 +108,10 @@ class _Prober:
                 if frame := guard.frame_of(self.dialect, tail, new):
                     frames[guard.frame_key(shape, tagged)] = frame
         self.dialect = replace(self.dialect, frames=frames)
+
+    def _needs_tools(self, window: Dialect) -> bool:
+        short, lean = samples.short_conversations(), replace(window, needs_tools=False)
+        return list(self._tails(window, short)) != list(self._tails(lean, short))
 
     def _reasoning_format(self) -> pb.ReasoningFormat:
         """By a round trip, or else by the tags that the template mentions."""
@@ -156,7 +156,7 @@ class _Prober:
     def _rewrites(self, reply: pb.Entry, answer: pb.Entry) -> bool:
         """Whether an answer, as the model first saw it, is gone from a longer conversation."""
         turns, seen = self._turns(samples.USER), []
-        for _ in range(samples.rounds(self.dialect.template.syntax)):
+        for _ in range(numbers.rounds(self.dialect.template.syntax)):
             turns += [stand_in(self.dialect, reply.message), *self._turns(answer)]
             tails = [self._render(turns, g).rpartition(REPLY_END)[2] for g in (True, False)]
             seen.append(settled_part(self.dialect, tails))

@@ -50,7 +50,8 @@ def report(model: ChatModel, options_json: str) -> Iterator[tuple[str, str]]:
 def _rendered(dialect: Dialect) -> str:
     if dialect.needs_history:
         return "the whole history, on which the template may depend (slower)"
-    return "the new messages and the tools" if dialect.needs_tools else "the new messages"
+    usual = "the new messages and the tools" if dialect.needs_tools else "the new messages"
+    return usual + "; the whole history for a result of an earlier call" * dialect.looks_up_calls
 
 
 def _attempt(action: Callable[..., object], *arguments: object) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from jinja2 import nodes
 
 from compaction import v1 as pb
+from compaction.chat.numbers import rounds
 
 Case = tuple[list[pb.Entry], pb.Entry, list[pb.Entry]]
 
@@ -30,15 +31,18 @@ TOOLS = [
     }
 ]
 
-# Conversations are probed to a little past the largest number that a template mentions.
-_MOST_ROUNDS = 64
 _MOST_RESULTS = 8
 
 
-def _say(role: str, content: str) -> pb.Entry:
-    call_id = _CALL_ID if role == "tool" else ""
+def _say(role: str, content: str, call_id: str = _CALL_ID) -> pb.Entry:
+    call_id = call_id if role == "tool" else ""
     message = pb.Message(role=role, content=content, tool_call_id=call_id, markers=True)
     return pb.Entry(message=message)
+
+
+def _call(call_id: str, name: str, arguments: object) -> pb.Entry:
+    call = pb.ToolCall(id=call_id, name=name, arguments_json=json.dumps(arguments))
+    return pb.Entry(message=pb.Message(role="assistant", tool_calls=[call]))
 
 
 SYSTEM = _say("system", "Be brief.")
@@ -46,16 +50,13 @@ USER = _say("user", "A question.")
 REPLY = _say("assistant", "An answer.")
 RESULT = _say("tool", "A result.")
 THOUGHT = pb.Entry(message=pb.Message(role="assistant", reasoning="Hm.", content="An answer."))
-CALL = pb.Entry(
-    message=pb.Message(
-        role="assistant",
-        tool_calls=[pb.ToolCall(id=_CALL_ID, name=TOOL_NAME, arguments_json=json.dumps(ARGUMENTS))],
-    )
-)
+CALL = _call(_CALL_ID, TOOL_NAME, ARGUMENTS)
+# Unlike the others in every part, so that the probes see it if a template reads one.
+EARLIER_ROUND = [_call("earlier:1", "earlier", {}), _say("tool", "Done.", "earlier:1")]
 
 
 def short_conversations() -> list[Case]:
-    return [*_all_next([USER]), *_all_next([SYSTEM, USER])]
+    return [*_all_next([USER]), *_all_next([SYSTEM, USER]), *_next([USER, CALL, RESULT])]
 
 
 def usual_turns() -> Iterator[tuple[pb.Entry, list[pb.Entry]]]:
@@ -67,10 +68,6 @@ def usual_turns() -> Iterator[tuple[pb.Entry, list[pb.Entry]]]:
             yield reply, [result] * count + [user]
 
 
-def rounds(syntax: nodes.Template) -> int:
-    return min(max(_numbers(syntax), default=0), _MOST_ROUNDS) + 3
-
-
 def conversations(syntax: nodes.Template, options: Mapping[str, object]) -> Iterator[Case]:
     """Histories that would show a counter, a first-time rule or a switch in the template."""
     for count in range(1, rounds(syntax)):
@@ -78,17 +75,14 @@ def conversations(syntax: nodes.Template, options: Mapping[str, object]) -> Iter
         yield from _next([USER, *[CALL, RESULT] * count])
     yield from _all_next([SYSTEM, USER, CALL, RESULT, REPLY, USER])
     yield from _all_next([USER, REPLY, SYSTEM, USER])
+    yield from _next([USER, CALL, USER])
+    yield from _next([USER, REPLY, RESULT])
+    yield from _next([USER, _call(_CALL_ID, "another", ARGUMENTS), RESULT])
     for text in [*_literals(syntax), *(x for x in options.values() if isinstance(x, str))]:
         user, reply = _say("user", text), _say("assistant", text)
         yield from _next([user, reply, user])
         yield [USER, CALL, _say("tool", text)], CALL, [RESULT]
         yield [USER, REPLY, _say("system", text), USER], REPLY, [USER]
-
-
-def counts_far(syntax: nodes.Template, options: Mapping[str, object]) -> bool:
-    """The template has a number that the probes may not be long enough to reach."""
-    given = any(type(value) in (int, float) for value in options.values())
-    return given or any(number > _MOST_ROUNDS for number in _numbers(syntax))
 
 
 def _next(history: list[pb.Entry]) -> list[Case]:
@@ -100,10 +94,6 @@ def _all_next(history: list[pb.Entry]) -> list[Case]:
     answers += [[SYSTEM], [SYSTEM, USER], [RESULT, SYSTEM], [_say("developer", "Be kind."), USER]]
     answers += [[USER, REPLY, USER], [RESULT, CALL, RESULT]]
     return [(history, reply, new) for reply in (REPLY, CALL) for new in answers]
-
-
-def _numbers(syntax: nodes.Template) -> list[int]:
-    return [node.value for node in syntax.find_all(nodes.Const) if type(node.value) is int]
 
 
 def _literals(syntax: nodes.Template) -> list[str]:

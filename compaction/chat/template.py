@@ -1,5 +1,6 @@
 """Runs a chat template."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -23,6 +24,7 @@ IMAGE = f"y{secrets.token_hex(6)}image"
 class Template:
     def __init__(self, source: str) -> None:
         self.source = source
+        self.names_ids = bool(re.search(r"\b(id|tool_call_id)\b", source))
         try:
             self.syntax = SANDBOX.parse(source)
             self._compiled = SANDBOX.from_string(source)

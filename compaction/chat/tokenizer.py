@@ -1,8 +1,8 @@
 """Marked text (see markers.py) to token ids and back."""
 
 import hashlib
-from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import msgspec
@@ -21,25 +21,25 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + n): byte for n, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))
 }
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Tokenizer:
     def __init__(self, tokenizer_json: str, template_text: str, stop_ids: Collection[int]) -> None:
-        spec = msgspec.json.decode(tokenizer_json) | {"truncation": None, "padding": None}
+        spec = _read(tokenizer_json)
         control = [t for t in spec["added_tokens"] if _is_control(t, template_text, stop_ids)]
         self.digest = hashlib.sha256(tokenizer_json.encode()).hexdigest()
         self.ids = {token["content"]: token["id"] for token in control}
         self.marker_of = {token_id: marker for marker, token_id in self.ids.items()}
         self.markers = Markers(self.ids)
-        aliased = _with_aliases(spec, self.markers.aliases)
-        reference = tokenizers.Tokenizer.from_str(aliased)
-        vocabulary = reference.get_vocab()
-        self.size: int = max(vocabulary.values()) + 1
-        self.most_bytes_a_token = max(len(piece.encode()) for piece in [*vocabulary, *self.ids])
-        self._backend = self._fastest(aliased, reference)
+        _rename(spec, self.markers.aliases)
+        self._json = msgspec.json.encode(spec)
+        pieces = _pieces(spec)
+        self.size: int = max(pieces) + 1
+        self.most_bytes_a_token = max(map(len, map(str.encode, [*pieces.values(), *self.ids])))
         self._lead = cache(self._encode)
-        byte_level = (spec["decoder"] or {}).get("type") == "ByteLevel"
-        self._bytes = _TokenBytes(self._backend.id_to_token) if byte_level else None
+        byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
+        self._bytes = _TokenBytes(pieces) if byte_level else None
 
     def encode(self, marked: str, after: int | None = None) -> list[int]:
         """`after` is the token that the text follows, if any.
@@ -68,8 +68,14 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def _fastest(self, aliased: str, reference: Any) -> Any:
-        """fastokens is many times faster, but covers only some kinds of tokenizer."""
+    @cached_property
+    def _backend(self) -> Any:
+        """fastokens is many times faster, but covers only some kinds of tokenizer.
+
+        Loading is most of the start-up, and commands that only decode bytes do without it.
+        """
+        aliased = self._json.decode()
+        reference = tokenizers.Tokenizer.from_str(aliased)
         try:
             fast = FastTokenizer.from_json_str(aliased)
         except ValueError:
@@ -84,11 +90,11 @@ class _TokenBytes(dict[int, bytes]):
     """Each token's bytes in a byte-level vocabulary. Joining them is several times cheaper than
     either library's decoder."""
 
-    def __init__(self, piece_of: Callable[[int], str | None]) -> None:
-        self._piece_of = piece_of
+    def __init__(self, pieces: Mapping[int, str]) -> None:
+        self._pieces = pieces
 
     def __missing__(self, token_id: int) -> bytes:
-        piece = self._piece_of(token_id) or ""  # The embedding table may be padded.
+        piece = self._pieces.get(token_id, "")  # The embedding table may be padded.
         # An added token need not be spelled in the alphabet of bytes.
         spelled = all(char in _BYTE_OF for char in piece)
         self[token_id] = bytes(_BYTE_OF[char] for char in piece) if spelled else piece.encode()
@@ -102,19 +108,36 @@ def _is_control(token: dict[str, Any], template_text: str, stop_ids: Collection[
     return token["special"] or token["id"] in stop_ids or used
 
 
-def _with_aliases(spec: dict[str, Any], aliases: dict[str, str]) -> str:
-    """The tokenizer with its control tokens renamed, so that no caller's text can spell one."""
+def _read(tokenizer_json: str) -> dict[str, Any]:
+    """The merges stay as text: they are most of the file, and seldom need a change."""
+    parts = _decode_object(tokenizer_json)
+    model = _decode_object(parts.pop("model"))
+    spec = {key: msgspec.json.decode(raw) for key, raw in parts.items()}
+    spec["model"] = {k: v if k == "merges" else msgspec.json.decode(v) for k, v in model.items()}
+    return spec | {"truncation": None, "padding": None, "post_processor": None}
+
+
+def _pieces(spec: dict[str, Any]) -> dict[int, str]:
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, dict):
+        pieces = dict(zip(vocab.values(), vocab, strict=True))
+    else:
+        pieces = {n: piece for n, (piece, _) in enumerate(vocab)}
+    return pieces | {token["id"]: token["content"] for token in spec["added_tokens"]}
+
+
+def _rename(spec: dict[str, Any], aliases: dict[str, str]) -> None:
+    """Gives the control tokens their aliases, so that no caller's text can spell one."""
     for token in spec["added_tokens"]:
         token["content"] = aliases.get(token["content"], token["content"])
-    model = spec["model"]
-    if isinstance(model["vocab"], dict):
-        model["vocab"] = {aliases.get(piece, piece): n for piece, n in model["vocab"].items()}
-    else:
-        model["vocab"] = [[aliases.get(piece, piece), score] for piece, score in model["vocab"]]
+    model, untouched = spec["model"], aliases.keys().isdisjoint
     if model.get("unk_token") in aliases:
         model["unk_token"] = aliases[model["unk_token"]]
-    if "merges" in model:
-        pairs = (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
-        untouched = aliases.keys().isdisjoint
-        model["merges"] = [(a, b) for a, b in pairs if untouched((a, b, a + b))]
-    return msgspec.json.encode(spec | {"post_processor": None}).decode()
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[aliases.get(piece, piece), score] for piece, score in model["vocab"]]
+    elif not untouched(model["vocab"]):
+        model["vocab"] = {aliases.get(piece, piece): n for piece, n in model["vocab"].items()}
+        if "merges" in model:
+            merges = msgspec.json.decode(model["merges"], type=list[str | tuple[str, str]])
+            pairs = (m.split(" ") if isinstance(m, str) else m for m in merges)
+            model["merges"] = [(a, b) for a, b in pairs if untouched((a, b, a + b))]

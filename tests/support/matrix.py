@@ -10,6 +10,10 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from compaction import TemplateRefusedError
+from compaction import v1 as pb
+from compaction.chat.files import read_model
+from compaction.chat.imitation import imitate
+from compaction.chat.model import ChatModel
 from tests.support.stack import TOOLS, system, user
 
 EXACT, KEPT_STOP, REFUSED, UNSUPPORTED = "=", "+", "R", "·"
@@ -256,6 +260,13 @@ class Player:
             if all(content in text for content in wanted):
                 return text
         raise UnsupportedError
+
+
+def calling(model, name):
+    """The ids of a reply that calls a tool, as this model would sample them."""
+    chat = ChatModel(read_model(str(model.folder)), pb.ReplyFormat()).chat("", TOOLS, 0)
+    call = pb.ToolCall(id="call00001", name=name, arguments_json='{"path": "a"}')
+    return imitate(chat, pb.Message(role="assistant", tool_calls=[call]))
 
 
 def arguments_as_text(messages):
