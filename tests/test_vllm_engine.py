@@ -83,7 +83,7 @@ def only(token_id, count=1):
         ),
         (lambda reply: reply["usage"].update(prompt_tokens=5), "counted 5 prompt tokens"),
         (lambda reply: reply["usage"].update(completion_tokens=9), "counted 9 sampled tokens"),
-        (choice(prompt_token_ids=[1, 2]), "echoed another prompt"),
+        (choice(prompt_token_ids=[1, 2]), "did not echo the prompt"),
         (choice(token_ids=None), "no token ids"),
         (choice(logprobs=None), "no logprobs"),
         (choice(finish_reason="error"), "'error'"),

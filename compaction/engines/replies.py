@@ -18,6 +18,7 @@ _FINISH_REASONS = {
     "abort": ABORTED,
     "cancelled": ABORTED,
 }
+_NO_ECHO = msgspec.Raw(b"null")
 _Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -45,7 +46,7 @@ class _Choice(msgspec.Struct):
     logprobs: _Logprobs | None = None
     weight_versions: list[WeightVersion] | None = None
     routed_experts: bytes | None = None
-    prompt_token_ids: msgspec.Raw = msgspec.Raw(b"null")
+    prompt_token_ids: msgspec.Raw = _NO_ECHO
 
 
 class _Usage(msgspec.Struct):
@@ -57,12 +58,14 @@ class _Reply(msgspec.Struct):
     choices: tuple[_Choice]
     # The Rust front end sends none.
     usage: _Usage | None = None
+    # vLLM's token route echoes here, if it is asked to.
+    prompt_token_ids: msgspec.Raw = _NO_ECHO
 
 
 _DECODER = msgspec.json.Decoder(_Reply)
 
 
-def read_choice(body: bytes, prompt: Prompt) -> Sample:
+def read_choice(body: bytes, prompt: Prompt, must_echo: bool = False) -> Sample:
     reply = decode(_DECODER, body)
     (choice,) = reply.choices
     reason = finish_reason(choice.finish_reason)
@@ -74,7 +77,8 @@ def read_choice(body: bytes, prompt: Prompt) -> Sample:
         )
     if usage := reply.usage:
         check_counts(usage.prompt_tokens, usage.completion_tokens, prompt, choice.token_ids)
-    _check_echo(choice.prompt_token_ids, prompt)
+    if must_echo or choice.prompt_token_ids != _NO_ECHO:
+        _check_echo((reply if must_echo else choice).prompt_token_ids, prompt)
     return Sample(
         token_ids=choice.token_ids,
         logprobs=_logprobs(choice.logprobs, choice.token_ids),
@@ -113,11 +117,9 @@ def check_counts(read: int | None, sampled: int | None, prompt: Prompt, ids: lis
 
 
 def _check_echo(echo: msgspec.Raw, prompt: Prompt) -> None:
-    text = bytes(echo)
-    if text == b"null" or text == (sent := prompt.json()):
-        return
-    if msgspec.json.format(text, indent=-1) != sent:
-        raise EngineFailedError("The engine echoed another prompt than it was sent.")
+    """As text, because this holds the event loop: neither side's ids are decoded."""
+    if bytes(echo) != (sent := prompt.json()) and msgspec.json.format(echo, indent=-1) != sent:
+        raise EngineFailedError("The engine did not echo the prompt that it was sent.")
 
 
 def _logprobs(logprobs: _Logprobs, ids: list[int]) -> list[float]:
