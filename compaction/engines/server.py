@@ -1,6 +1,7 @@
 """An engine's HTTP server: where it is, and what its statuses mean."""
 
 import os
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
@@ -58,6 +59,7 @@ class Address(NamedTuple):
 class Server:
     def __init__(self, address: Address) -> None:
         self.url, self.name = address.url, address.public
+        self._url_of = cache(lambda route: address.url / route.lstrip("/"))
         self._key_variable = f"{address.kind.upper()}_API_KEY"
         key = os.environ.get(self._key_variable)
         self._session = aiohttp.ClientSession(
@@ -83,7 +85,7 @@ class Server:
             ) from None
 
     async def request(self, route: str, body: bytes | None, **options: Any) -> bytes:
-        method, url = "POST" if body else "GET", self.url / route.lstrip("/")
+        method, url = "POST" if body else "GET", self._url_of(route)
         try:
             request = self._session.request(
                 method, url, data=body, allow_redirects=False, **options

@@ -16,6 +16,7 @@ Run = Callable[[], Coroutine[Any, Any, pb.Call]]
 class _Flight(NamedTuple):
     request_hash: bytes
     task: asyncio.Task[pb.Call]
+    landed: asyncio.Event
 
 
 class Flights:
@@ -38,7 +39,7 @@ class Flights:
             else:
                 flight = self._launch(rollout_id, call_id, request_hash, run)
             require_same_request(call_id, flight.request_hash, request_hash)
-            await asyncio.wait([flight.task])
+            await flight.landed.wait()
             # If it was cancelled, another run finds the reply or says that the rollout is finished.
             if not flight.task.cancelled():
                 return flight.task.result()
@@ -62,7 +63,7 @@ class Flights:
     def _launch(self, rollout_id: str, call_id: str, request_hash: bytes, run: Run) -> _Flight:
         if self._count >= self._most:
             raise UnavailableError("Too many calls are waiting (limits.calls_waiting).")
-        flight = _Flight(request_hash, asyncio.create_task(run()))
+        flight = _Flight(request_hash, asyncio.create_task(run()), asyncio.Event())
         flight.task.add_done_callback(partial(self._land, rollout_id, call_id))
         self._by_rollout.setdefault(rollout_id, {})[call_id] = flight
         self._count += 1
@@ -70,7 +71,7 @@ class Flights:
 
     def _land(self, rollout_id: str, call_id: str, task: asyncio.Task[pb.Call]) -> None:
         self._count -= 1
-        del self._by_rollout[rollout_id][call_id]
+        self._by_rollout[rollout_id].pop(call_id).landed.set()
         if not self._by_rollout[rollout_id]:
             del self._by_rollout[rollout_id]
         if not task.cancelled():
