@@ -115,7 +115,7 @@ def _message(db: Connection, row: Row, plan: _Plan, index: int) -> pb.ListTraces
         message.rollout.ClearField("metadata_json")
     if plan.chains:
         trace, chain = message.trace, plan.chains[index]
-        path = records.pieces(db, row, chain[-1].number)
+        path = records.pieces(db, row, [node.number for node in chain])
         traces.lay_out(trace, path, chain, plan.trained, plan.rewards)
         for image in trace.images:
             image.data = images.data(db, row, image.digest)
@@ -132,7 +132,7 @@ def get_rollout(db: Connection, request: pb.GetRolloutRequest) -> pb.GetRolloutR
     )
     if request.call_id:
         number = calls.number_of(db, row, request.call_id)
-        *before, own = records.pieces(db, row, number)
+        *before, own = records.pieces(db, row, [number])
         response.calls.append(records.one(db, row, number).call)
         response.prompt_token_ids = traces.token_ids(before) + own.added_token_ids
     elif request.page_size:

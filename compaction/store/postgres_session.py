@@ -36,7 +36,6 @@ _SETTINGS = """
     SET enable_bitmapscan = off;
     SET enable_hashjoin = off;
     SET enable_mergejoin = off;
-    SET enable_material = off;
     SET jit = off;
 """
 

@@ -10,7 +10,7 @@ from compaction.core import traces
 from compaction.core.copies import copied
 from compaction.core.traces import Piece
 from compaction.store import rollouts
-from compaction.store.database import Connection
+from compaction.store.database import Connection, batches, marks
 from compaction.store.rollouts import PAGE_BYTES, Row
 
 _PIECE = ", ".join(Piece._fields)
@@ -29,37 +29,45 @@ def from_columns(values: Sequence[bytes]) -> pb.CallRecord:
 
 
 def one(db: Connection, row: Row, number: int) -> pb.CallRecord:
-    query = f"SELECT {COLUMNS} FROM calls WHERE rollout = ? AND number = ?"
-    if (found := db.execute(query, (row.key, number)).fetchone()) is None:
-        raise rollouts.missing(row.rollout_id)
-    return from_columns(found)
+    return from_columns(_select(db, row, COLUMNS, [number])[0])
 
 
 def path(db: Connection, row: Row, number: int) -> list[pb.CallRecord]:
     """The call and its ancestors, oldest first, back to the nearest that has its whole prompt."""
-    return list(map(from_columns, _along_path(db, row, number, COLUMNS)))
+    return list(map(from_columns, _select(db, row, COLUMNS, _path_numbers(db, row, number))))
 
 
-def pieces(db: Connection, row: Row, number: int) -> list[Piece]:
-    """Of the call's path."""
-    return list(map(Piece._make, _along_path(db, row, number, _PIECE)))
+def pieces(db: Connection, row: Row, chain: Sequence[int]) -> list[Piece]:
+    """Of the path that ends in the calls of `chain`."""
+    numbers = [*_path_numbers(db, row, chain[0]), *chain[1:]]
+    return list(map(Piece._make, _select(db, row, _PIECE, numbers)))
 
 
-def _along_path(db: Connection, row: Row, number: int, wanted: str) -> list[Any]:
+def _path_numbers(db: Connection, row: Row, number: int) -> list[int]:
     found = db.execute(
-        f"""
+        """
         WITH RECURSIVE up (at) AS (
             SELECT CAST(:number AS BIGINT) UNION ALL
             SELECT (SELECT parent FROM calls WHERE rollout = :key AND number = at AND whole = 0)
             FROM up WHERE at > 0
         )
-        SELECT at, {wanted} FROM up LEFT JOIN calls ON rollout = :key AND number = at WHERE at > 0
+        SELECT at FROM up WHERE at > 0 ORDER BY at
         """,
         {"key": row.key, "number": number},
-    ).fetchall()
-    if found[0][1] is None:
+    )
+    return [at for (at,) in found.fetchall()]
+
+
+def _select(db: Connection, row: Row, wanted: str, numbers: Sequence[int]) -> list[Any]:
+    found = []
+    for some in batches(numbers):
+        these = f"rollout = ? AND number IN ({marks(some)}) ORDER BY number"
+        found += db.execute(
+            f"SELECT {wanted} FROM calls WHERE {these}", (row.key, *some)
+        ).fetchall()
+    if len(found) != len(numbers):
         raise rollouts.missing(row.rollout_id)
-    return [values[1:] for values in sorted(found)]
+    return found
 
 
 def page(db: Connection, row: Row, after: int, size: int) -> list[pb.Call]:

@@ -177,6 +177,8 @@ def migrate_postgres(db: Connection) -> None:
     if version != len(MIGRATIONS):
         words = re.compile(rf"\b({'|'.join(_ON_POSTGRES)})\b")
         _migrate(db, version, partial(words.sub, lambda word: _ON_POSTGRES[word[0]]))
+        # After a run of one-call rollouts, the planner would think the rollout alone finds a call.
+        db.execute("ALTER TABLE calls ALTER rollout SET (n_distinct = -0.01)")
         db.execute("UPDATE store_format SET version = ?", (len(MIGRATIONS),))
 
 

@@ -18,14 +18,13 @@ from compaction import (
     StoreFailedError,
     UnavailableError,
 )
-from compaction.store import shared
+from compaction.store import records, rollouts, shared
 from compaction.store.database import open_database
 from tests.support.agents import OpenAIAgent, finished, shape
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.postgres import PASSWORD, USER, connect
 from tests.support.replicas import Proxy, two_replicas
 from tests.support.stack import free_port, running, user, wait_until
-from tests.test_races import held
 
 
 @pytest.fixture
@@ -52,6 +51,33 @@ def port(address):
 def test_replicas_that_start_at_once_make_one_store(postgres, threads):
     for store in (postgres.database() for _ in range(3)):
         assert len(set(threads.map(ask, [store] * 12, [shared.secret] * 12))) == 1
+
+
+@pytest.mark.parametrize("earlier", [0, 20_000])
+def test_a_long_rollout_after_one_call_rollouts_is_read_in_linear_work(postgres, earlier):
+    def add(first, last, calls):
+        db.execute(
+            "INSERT INTO rollouts (rollout_id, run, group_id, group_size, request_hash, started_at,"
+            f" active_at) SELECT n, '', '', 0, '', 0, 0 FROM generate_series({first}, {last}) n"
+        )
+        db.execute(
+            "INSERT INTO calls SELECT key, n, n, n - 1, (n = 1)::int, 0, 0, 1, 0, '', '', '', '',"
+            f" '' FROM generate_series({first}, {last}) key, generate_series(1, {calls}) n"
+        )
+
+    def rows_fetched(db):
+        assert len(records.pieces(db, rollouts.find(db, str(earlier + 1)), [1000])) == 1000
+        query = "SELECT idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'calls'"
+        return db.execute(query).fetchone()[0]
+
+    ask(store := postgres.database(), shared.secret)
+    with connect(store) as db:
+        db.execute("ALTER TABLE calls SET (autovacuum_enabled = false)")
+        if earlier:
+            add(1, earlier, 1)
+            db.execute("ANALYZE")
+        add(earlier + 1, earlier + 1, 1000)
+    assert 1000 <= ask(store, rows_fetched) <= 5000
 
 
 def test_commits_are_synced_even_if_the_database_says_otherwise(postgres):
@@ -146,7 +172,7 @@ def test_while_the_database_is_away_requests_are_unavailable_and_then_go_on(
         Client(stack.address, retry_seconds=1) as impatient,
     ):
         follower = threads.submit(lambda: next(client.list_traces(follow=True)))
-        rollout, slow = client.start_rollout("r"), held(stack)
+        rollout, slow = client.start_rollout("r"), stack.engine.held()
         call = threads.submit(rollout.generate, [user("U")])
         assert slow.started.wait(10)
         postgres.stop(crash=True)
@@ -184,7 +210,7 @@ def test_rollouts_spread_over_replicas_and_each_stays_on_its_own(engine, postgre
         homes = []
         for rollout in map(client.start_rollout, "abcdefgh"):
             for _ in range(3):
-                slow = held(a)
+                slow = a.engine.held()
                 call = threads.submit(rollout.generate, [user("U")])
                 assert slow.started.wait(10)
                 homes.append(bool(a.client._get(rollout.rollout_id).pending_call_ids))
@@ -276,7 +302,7 @@ def test_after_the_database_loses_commits_no_replica_goes_on_from_what_it_lost(
         engine.say("LOST<|im_end|>", "LOST<|im_end|>", "LOST<|im_end|>")
         for rollout in (kept, waiting, client.start_rollout("lost", sampling={"max_tokens": 7})):
             rollout.generate([user("U")])
-        slow = held(a)
+        slow = a.engine.held()
         call = threads.submit(waiting.generate, [user("V")])
         assert slow.started.wait(10)
 

@@ -28,7 +28,7 @@ from tests.support.engine import ScriptedEngine
 from tests.support.postgres import connect
 from tests.support.replicas import Proxy, two_replicas
 from tests.support.stack import running, user, wait_until
-from tests.test_races import held, lose_a_reply, request
+from tests.test_races import lose_a_reply, request
 
 ROLLOUTS = "SELECT 1 FROM rollouts FOR UPDATE"
 COUNTER = "SELECT 1 FROM counters FOR UPDATE"
@@ -59,7 +59,7 @@ def names(traces):
 
 def test_a_generation_outlives_a_timeout_and_either_replica_gives_its_reply(pair):
     a, b, _ = pair
-    slow, call = held(a), request(a.client.start_rollout("r"))
+    slow, call = a.engine.held(), request(a.client.start_rollout("r"))
     for _ in range(2):
         with pytest.raises(grpc.RpcError, match="Deadline"):
             a.stub.CompactAndGenerate(call, timeout=1)
@@ -73,7 +73,7 @@ def test_a_generation_outlives_a_timeout_and_either_replica_gives_its_reply(pair
 
 def test_finishing_on_one_replica_cancels_a_generation_on_the_other(pair, threads):
     a, b, _ = pair
-    slow, other = held(a), held(a)
+    slow, other = a.engine.held(), a.engine.held()
     call = threads.submit(a.client.start_rollout("r").generate, [user("U")])
     assert slow.started.wait(10)
     spared = threads.submit(a.client.start_rollout().generate, [user("U")])
@@ -169,7 +169,7 @@ def test_a_reply_that_never_reached_the_agent_is_not_trained(pair):
 
 def test_a_late_commit_on_one_replica_is_not_resumed_from_once_given_up_on_the_other(pair):
     a, b, _ = pair
-    slow, call = held(a, "LOST<|im_end|>"), request(a.client.start_rollout("r"))
+    slow, call = a.engine.held("LOST<|im_end|>"), request(a.client.start_rollout("r"))
     with pytest.raises(grpc.RpcError, match="Deadline"):
         a.stub.CompactAndGenerate(call, timeout=1)
     call.call_id, call.lost_call_ids[:] = "d", ["c"]
@@ -194,7 +194,7 @@ def test_a_call_that_commits_as_its_rollout_finishes_is_in_the_trace_or_refused(
 
 
 def test_generations_hold_no_connection(pair, threads):
-    says = [held(pair.a) for _ in range(15)]
+    says = [pair.a.engine.held() for _ in range(15)]
     calls = [threads.submit(pair.a.client.start_rollout().generate, [user("U")]) for _ in says]
     assert says[-1].started.wait(30)
     assert not pair.rows("SELECT 1 FROM pg_stat_activity WHERE state = 'idle in transaction'")
@@ -266,7 +266,7 @@ def test_a_stream_that_breaks_inside_a_group_goes_on_at_the_other_replica(pair):
 
 def test_idle_rollouts_and_groups_close_once_but_not_one_that_generates(engine, postgres, threads):
     with two_replicas(engine, postgres.database(), limits={"idle_seconds": 2}) as (a, b, _):
-        slow = held(a)
+        slow = a.engine.held()
         busy = threads.submit(a.client.start_rollout("busy").generate, [user("U")])
         assert slow.started.wait(10)
         time.sleep(1)  # By the time that "dead" goes, both replicas have passed "busy" over.
