@@ -102,6 +102,16 @@ def test_a_bad_body_is_refused_and_changes_nothing(served, name):
     assert post(rollout, PATHS[0], body()).status_code == 200
 
 
+@pytest.mark.parametrize("place", ["fields", "message"])
+def test_the_limit_on_json_values_counts_an_object_once(served, place):
+    def status(objects):
+        notes = b',"metadata":[%b]' % b",".join([b'{"a":1}'] * objects)
+        content = body(more=notes) if place == "fields" else body(HELLO[:-1] + notes + b"}")
+        return post(served.client.start_rollout(), PATHS[0], content).status_code
+
+    assert (status(49_990), status(50_010)) == (200, 400)
+
+
 @pytest.mark.parametrize("kept", range(1, 6))
 def test_a_remembered_body_that_is_cut_after_a_comma_is_refused(served, kept):
     rollout = served.client.start_rollout()

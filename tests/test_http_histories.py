@@ -90,7 +90,7 @@ class Memory:
 def test_a_body_gives_the_same_settings_digests_messages_and_errors(seed, monkeypatch):
     """With limits so low that histories grow past them."""
     monkeypatch.setattr(splitting, "_MOST_MESSAGES", 25)
-    monkeypatch.setattr(splitting, "_BODY_VALUES", [150, 10_000][seed % 2])
+    monkeypatch.setattr(splitting, "_BODY_SIGNS", [150, 10_000][seed % 2])
     rng, seen = random.Random(seed), Counter()
 
     async def read(memory, dialect, body):

@@ -43,8 +43,8 @@ class Bookmark(NamedTuple):
     # What lies before it, and how many items of the list that is.
     asked: Asked
     items: int
-    # At least as many JSON values as the body has.
-    values: int
+    # At least as many brackets and commas as the body has.
+    signs: int
 
     def settles(self, body: bytearray, start: int) -> bool:
         """The list at `start` begins as this one does."""
@@ -104,7 +104,7 @@ def _keep(cache: Cache, row: Row, reading: Reading) -> None:
 def _read_whole(
     dialect: Dialect, rollout_tools: str, body: bytearray, earlier: Sequence[Bookmark]
 ) -> Reading:
-    rest, starts, values = split(body)
+    rest, starts, signs = split(body)
     fields = Fields(rest)
     if fields.take("messages", list[Any]):
         raise InvalidRequestError("The body must have `messages` once, with no escape in its name.")
@@ -113,7 +113,7 @@ def _read_whole(
         raise InvalidRequestError("The request has no messages.")
     asked = Asked.with_tools(rollout_tools if ask.tools_json is None else ask.tools_json)
     first = starts[0]
-    new = Bookmark(dialect, ask, memoryview(body), first, first, starts[-1] - 1, asked, 0, values)
+    new = Bookmark(dialect, ask, memoryview(body), first, first, starts[-1] - 1, asked, 0, signs)
     for old in earlier:
         if old.items and old.ask.system == ask.system and old.settles(body, first):
             asked = asked._replace(roles=old.asked.roles, marks=old.asked.marks)
@@ -125,11 +125,11 @@ def _read_whole(
 def _read_end(old: Bookmark, body: bytearray) -> Reading:
     view, end = memoryview(body), old.place + old.unread(body)
     alone = bytearray().join((_OPEN, view[old.place : end], _CLOSE))
-    rest, starts, values = split(alone, old.items, old.values)
+    rest, starts, signs = split(alone, old.items, old.signs)
     if rest != _OPEN + _CLOSE:
         raise InvalidRequestError("More than the messages has changed.")
     starts = [at - len(_OPEN) + old.place for at in starts]
-    return _read_on(old._replace(body=view, end=end, values=values), starts, old)
+    return _read_on(old._replace(body=view, end=end, signs=signs), starts, old)
 
 
 def _read_on(mark: Bookmark, starts: list[int], used: Bookmark | None) -> Reading:
