@@ -5,9 +5,8 @@ near the end of its messages, and those before it are compared instead of parsed
 fields are the same too, only what follows the bookmark is read. The result is the same either way.
 """
 
-import asyncio
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, pairwise
@@ -21,6 +20,7 @@ from compaction.core.echoes import Said
 from compaction.core.errors import CompactionError, InvalidRequestError
 from compaction.service.cache import PARSED, Cache
 from compaction.service.harness import Ask, History
+from compaction.service.threads import in_thread_if
 from compaction.store.rollouts import Row
 
 # Messages after a bookmark. Harnesses put cache markers on their last few, and later take them off.
@@ -82,14 +82,10 @@ async def read(cache: Cache, row: Row, dialect: Dialect, body: bytearray) -> tup
     whole, reading = partial(_read_whole, dialect, tools, body), None
     if old := next((one for one in earlier if one.fits(body)), None):
         with suppress(CompactionError):  # Only the whole body shows the right cause.
-            reading = await _run(old.unread(body), partial(_read_end, old, body))
-    reading = reading or await _run(len(body) + len(tools), partial(whole, earlier))
+            reading = await in_thread_if(old.unread(body) > _INLINE_BYTES, _read_end, old, body)
+    reading = reading or await in_thread_if(len(body) + len(tools) > _INLINE_BYTES, whole, earlier)
     _keep(cache, row, reading)
     return reading.bookmark.ask, History(reading.asked, reading.last, lambda: whole(()).last)
-
-
-async def _run(size: int, read: Callable[[], Reading]) -> Reading:
-    return await asyncio.to_thread(read) if size > _INLINE_BYTES else read()
 
 
 def _keep(cache: Cache, row: Row, reading: Reading) -> None:

@@ -1,9 +1,9 @@
 """From a request and its parent to a generated action: the part of a call that changes nothing."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, ParamSpec
+from typing import NamedTuple
 
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
@@ -17,10 +17,9 @@ from compaction.service.compactor import Compactor
 from compaction.service.generation import Files, Generator, Made, Parts
 from compaction.service.matcher import Match
 from compaction.service.prompts import Draft
+from compaction.service.threads import in_thread_if
 from compaction.store import calls
 from compaction.store.rollouts import Row
-
-P = ParamSpec("P")
 
 # Above this, making the prompt would hold the event loop up for more than a thread costs.
 _INLINE_BYTES, _INLINE_MESSAGES = 32 * 1024, 32
@@ -40,7 +39,6 @@ class Action:
     row: Row
     settings: pb.RolloutSettings
     parent: Context
-    compactor: Compactor
     over: OverHttp | None
     # The request's, or only the new ones of a whole history that changes nothing.
     messages: Sequence[pb.Message]
@@ -63,8 +61,7 @@ class Action:
         if place.parent:
             parent = await parts.cache.context(row, place.parent, place.parent_nonce)
         request, files = await images.detach(request)
-        known = (parts, request, row, settings, parent)
-        call = cls(*known, Compactor(*known), over, request.messages)
+        call = cls(parts, request, row, settings, parent, over, request.messages)
         await call._find_new({**files, **(over.files if over else {})})
         return call
 
@@ -79,22 +76,24 @@ class Action:
         repeated = over.match.start - over.match.first if over else 0
         self.files = await images.files_of(self.parts, self.row, self.messages[repeated:], given)
 
-    async def run(self) -> Made:
+    async def run(self) -> list[Made]:
+        """Any tries at a summary, and then the action."""
         chat = None if self._is_raw() else await self.chat()
         draft = await (self.draft(chat) if chat else self._draft_ids())
         checks.check_rewrite(draft.boundary, self.settings)
         if self.over and draft.added.goes_on:
             raise InvalidRequestError("The history ends in a reply that was cut. Add a message.")
+        generator = Generator(self.parts, self.row, self.settings, chat, self.files)
+        compactor = Compactor(generator, self.request, self.parent)
         if chat:
-            draft = await self.compactor.apply(chat, draft)
+            draft = await compactor.apply(chat, draft)
         room = self.parts.room(draft.prompt.length, self.settings.summary_reserve)
         sampling = copied(self.settings.sampling)
-        sampling.max_tokens = self.compactor.max_tokens
+        sampling.max_tokens = compactor.max_tokens
         sampling.stop.extend(self.request.stop)
-        generator = Generator(self.parts, self.row, self.settings, chat, self.files)
-        return await generator.generate(
-            self.compactor.follows(), draft, self._record(draft), sampling, room
-        )
+        record = self._record(draft, compactor)
+        last = await generator.generate(compactor.follows(), draft, record, sampling, room)
+        return [*compactor.summary.made, last] if compactor.summary else [last]
 
     async def chat(self) -> Chat:
         chat = await self.parts.cache.chat(self.row, self.settings, self._tools())
@@ -120,7 +119,7 @@ class Action:
             return add(self.parent, ids)
 
         slow = self.request.replace_history or len(self.request.token_ids) > _INLINE_BYTES
-        return await _run(slow, build)
+        return await in_thread_if(slow, build)
 
     async def draft(self, chat: Chat) -> Draft:
         parent, messages = self.parent, self.messages
@@ -133,14 +132,14 @@ class Action:
         if self.rewrites:
             return await asyncio.to_thread(prompts.rewrite, chat, parent, messages)
         slow = large or chat.slow or bool(self.files) or not parent.history
-        return await _run(slow, prompts.append, chat, parent, messages)
+        return await in_thread_if(slow, prompts.append, chat, parent, messages)
 
     def _tools(self) -> str | None:
         given = tools_of(self.request)
         return self.parent.tools_json if given is None else given
 
-    def _record(self, draft: Draft) -> pb.CallRecord:
-        request, entries, summary = self.request, draft.history, self.compactor.summary
+    def _record(self, draft: Draft, compactor: Compactor) -> pb.CallRecord:
+        request, entries, summary = self.request, draft.history, compactor.summary
         call = pb.Call(
             call_id=request.call_id,
             parent_call_id=summary.accepted.record.call.call_id
@@ -155,22 +154,19 @@ class Action:
         if not request.parent_call_id and self._tools() is not None:
             entries = entries_of(draft.messages, task=True)
         history = None if entries is None else pb.History(entries=entries, tools_json=self._tools())
-        return pb.CallRecord(call=call, history=history, progress=self._progress(draft))
+        progress = self._progress(draft, compactor.summarized)
+        return pb.CallRecord(call=call, history=history, progress=progress)
 
-    def _progress(self, draft: Draft) -> pb.Progress:
+    def _progress(self, draft: Draft, summarized: bool) -> pb.Progress:
         progress = copied(self.parent.progress)
         if draft.passed or draft.boundary is not None:
             progress.calls_since_pass = 0
             progress.tokens_after_pass = draft.prompt.length if draft.passed else 0
         progress.calls_since_pass += 1
-        progress.summaries += self.compactor.summarized
+        progress.summaries += summarized
         said = [*(entry.message for entry in self.parent.history[-1:]), *draft.messages]
         if draft.rewritten:
             progress.transcript_messages, progress.transcript_hash = 0, b""
             said = list(draft.messages)
         transcript.extend(progress, said[:-1] if draft.added.goes_on else said)
         return progress
-
-
-async def _run(slow: bool, build: Callable[P, Draft], *args: P.args, **kwargs: P.kwargs) -> Draft:
-    return await asyncio.to_thread(build, *args, **kwargs) if slow else build(*args, **kwargs)

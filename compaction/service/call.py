@@ -42,9 +42,8 @@ async def _make(
 ) -> pb.Call:
     began, row = time.monotonic(), place.rollout
     action = await Action.load(parts, request, place, over)
-    last = await action.run()
-    made = [*(action.compactor.summary.made if action.compactor.summary else ()), last]
-    kept, nonce = [one.record for one in made], _RANDOM.getrandbits(63)
+    made = await action.run()
+    kept, last, nonce = [one.record for one in made], made[-1], _RANDOM.getrandbits(63)
 
     def commit(db: Connection) -> int:
         number = calls.commit(db, place, request, digest, kept, parts.limits, nonce)

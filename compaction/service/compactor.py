@@ -14,15 +14,12 @@ from compaction.service.generation import Generator, Parts
 from compaction.service.passes import Pass
 from compaction.service.prompts import Draft
 from compaction.service.summary import Summary, write_summary
-from compaction.store.rollouts import Row
 
 
 @dataclass
 class Compactor:
-    parts: Parts
+    generator: Generator
     request: pb.CompactAndGenerateRequest
-    row: Row
-    settings: pb.RolloutSettings
     parent: Context
     summary: Summary | None = None
     # Whoever wrote it, the model or the client.
@@ -30,18 +27,19 @@ class Compactor:
 
     @property
     def max_tokens(self) -> int:
-        return self.request.max_tokens or self.settings.sampling.max_tokens
+        return self.request.max_tokens or self.generator.settings.sampling.max_tokens
 
     async def apply(self, chat: Chat, draft: Draft) -> Draft:
         """The draft after the pass that is due or demanded, if there is one."""
-        strategy, trigger = self._demanded(), "request"
+        parts, settings = self.generator.parts, self.generator.settings
+        strategy, trigger = self._demanded(parts, settings), "request"
         if strategy is None:
-            strategy, trigger = self.settings.strategy, self._due(draft)
+            strategy, trigger = settings.strategy, self._due(parts, settings, draft)
         if not (trigger and self.parent.history):
             return draft
-        one_pass = Pass(chat, self.parent, draft, trigger, self.parts.limits)
+        one_pass = Pass(chat, self.parent, draft, trigger, parts.limits)
         for step in strategy.steps:
-            text = await self._summary(chat, one_pass, step)
+            text = await self._summary(one_pass, step)
             changed = await asyncio.to_thread(one_pass.apply, step, text)
             if changed and one_pass.tokens < strategy.target_tokens:
                 break
@@ -49,8 +47,8 @@ class Compactor:
             return one_pass.draft(self.parent)
         return await asyncio.to_thread(one_pass.draft, self.follows())
 
-    def _demanded(self) -> pb.Strategy | None:
-        request, own = self.request, self.settings.strategy
+    def _demanded(self, parts: Parts, settings: pb.RolloutSettings) -> pb.Strategy | None:
+        request, own = self.request, settings.strategy
         if request.HasField("summary"):
             options = strategies.summarize_step(own)
             steps = (
@@ -61,18 +59,18 @@ class Compactor:
             return None
         if not (asked := strategies.resolve(request.compact)).steps and not own.steps:
             raise InvalidRequestError("The rollout has no strategy: give `compact` some steps.")
-        custom_steps.check(asked, self.parts.limits)
-        strategies.fit(asked, self.parts.window, self.settings.summary_reserve, self.max_tokens)
+        custom_steps.check(asked, parts.limits)
+        strategies.fit(asked, parts.window, settings.summary_reserve, self.max_tokens)
         return asked if asked.steps else own
 
-    def _due(self, draft: Draft) -> str:
-        if not self.settings.strategy.steps or draft.rewritten:
+    def _due(self, parts: Parts, settings: pb.RolloutSettings, draft: Draft) -> str:
+        if not settings.strategy.steps or draft.rewritten:
             return ""
-        trigger, new = self.settings.strategy.trigger, entries_of(draft.messages)
-        sizes = (self.parts.window - self.settings.summary_reserve, self.max_tokens)
+        trigger, new = settings.strategy.trigger, entries_of(draft.messages)
+        sizes = (parts.window - settings.summary_reserve, self.max_tokens)
         return strategies.due(trigger, self.parent, new, draft.prompt.length, *sizes)
 
-    async def _summary(self, chat: Chat, one_pass: Pass, step: pb.Step) -> str | None:
+    async def _summary(self, one_pass: Pass, step: pb.Step) -> str | None:
         options, given = step.summarize, self.request.summary
         if not (step.HasField("summarize") and (given or one_pass.needs_summary(options))):
             return None
@@ -87,8 +85,7 @@ class Compactor:
         self.summarized = True
         if given:
             return given
-        generator = Generator(self.parts, self.row, self.settings, chat)
-        self.summary = await write_summary(generator, self.request, self.parent, options)
+        self.summary = await write_summary(self.generator, self.request, self.parent, options)
         return self.summary.text
 
     def follows(self) -> Context:

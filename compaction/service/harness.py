@@ -26,6 +26,7 @@ from compaction.service.call import count_tokens, make_call
 from compaction.service.deliveries import Deliveries
 from compaction.service.flights import Flights
 from compaction.service.generation import Files, Parts
+from compaction.service.threads import in_thread_if
 from compaction.store import rollouts
 from compaction.store.rollouts import Row
 
@@ -152,9 +153,8 @@ class Harnesses:
             request.tools_json = found.asked.tools_json
 
         small = len(new) <= _INLINE_MESSAGES and not any(said.images for said in new)
-        fill = partial(_fill, request, new, found.first, limits)
         inline = small and sum(said.size for said in new) <= _INLINE_BYTES
-        files = fill() if inline else await asyncio.to_thread(fill)
+        files = await in_thread_if(not inline, _fill, request, new, found.first, limits)
         return request, OverHttp(found, _overridden(ask, settings.sampling), files)
 
     async def _match(self, row: Row, asked: Asked) -> matcher.Match:
