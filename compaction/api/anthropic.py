@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from compaction import v1 as pb
 from compaction.api.anthropic_blocks import Message, Text, messages, system, use_id
-from compaction.api.bodies import Fields, decode
+from compaction.api.bodies import Fields
 from compaction.api.dialect import SAMPLING, Json, constraints
 from compaction.core.echoes import Said
 from compaction.core.errors import CompactionError, ContextOverflowError
+from compaction.core.limits import decode
 from compaction.service.harness import Ask
 
 KEEP_ALIVE = b'event: ping\ndata: {"type": "ping"}\n\n'

@@ -11,6 +11,7 @@ from aiohttp import web
 from compaction import v1 as pb
 from compaction.core.echoes import require_few_values
 from compaction.core.errors import InvalidRequestError, LimitExceededError, UnavailableError
+from compaction.core.limits import decode
 
 
 class TooLargeError(LimitExceededError):
@@ -90,12 +91,3 @@ class Fields:
                     f"This service cannot honour `{name[:64]}`{only}, and ignoring it could "
                     "change the result. Leave it out."
                 )
-
-
-def decode(raw: Any, kind: Any, what: str) -> Any:
-    try:
-        return msgspec.json.decode(raw, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequestError(f"{what} is not valid: {str(error)[:300]}.") from None
-    except RecursionError:
-        raise LimitExceededError(f"{what} is nested too deeply (limits.json_depth).") from None

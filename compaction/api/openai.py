@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from compaction import v1 as pb
-from compaction.api.bodies import Fields, decode
+from compaction.api.bodies import Fields
 from compaction.api.dialect import NOT_FETCHED, SAMPLING, Image, Json, constraints, joined
 from compaction.core.echoes import Said
 from compaction.core.errors import (
@@ -16,6 +16,7 @@ from compaction.core.errors import (
     InvalidRequestError,
     UnauthenticatedError,
 )
+from compaction.core.limits import decode
 from compaction.messages import image_base64, tool_calls
 from compaction.service.harness import Ask
 

@@ -63,14 +63,18 @@ class Limits:
 
     def load_json(self, text: str, kind: type, what: str) -> Any:
         """`text` as a `kind` (dict or list). No text is an empty one."""
-        try:
-            value = msgspec.json.decode(text, type=kind) if text else kind()
-        except msgspec.DecodeError as error:
-            raise InvalidRequestError(f"{what} is not valid: {error}.") from None
-        except RecursionError:
-            raise LimitExceededError(f"{what} is nested too deeply (limits.json_depth).") from None
+        value = decode(text, kind, what) if text else kind()
         self.check("json_depth", json_depth(value), f"Depth of {what}")
         return value
+
+
+def decode(raw: Any, kind: Any, what: str) -> Any:
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequestError(f"{what} is not valid: {str(error)[:300]}.") from None
+    except RecursionError:
+        raise LimitExceededError(f"{what} is nested too deeply (limits.json_depth).") from None
 
 
 def json_depth(value: object) -> int:

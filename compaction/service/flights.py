@@ -26,9 +26,6 @@ class Flights:
         self._by_rollout: dict[str, dict[str, _Flight]] = {}
         self._stopped = False
 
-    def rollout_ids(self) -> list[str]:
-        return list(self._by_rollout)
-
     def pending(self, rollout_id: str) -> list[str]:
         return list(self._by_rollout.get(rollout_id, ()))
 
