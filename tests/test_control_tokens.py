@@ -6,6 +6,7 @@ import random
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from compaction import InvalidRequestError
 from tests.support.models import SENTENCEPIECE, SMOL, SMOL3, Model, tokenizer_file
 from tests.support.stack import TOOLS, result, system, tool, user
 
@@ -98,6 +99,15 @@ def test_any_ids_are_decoded_as_tokenizers_does(start, tmp_path, base):
         ids = [pick(pick(kinds)) for _ in range(200)]
         stack.engine.say(ids := [n for n in ids if n != model.id("<|im_end|>")])
         assert stack.client.start_rollout().generate([user("U")]).text == model.decode(ids)
+
+
+def test_added_tokens_that_would_load_under_other_ids_are_refused(start, tmp_path):
+    model, file = Model(tmp_path, "qwen3"), tmp_path / "tokenizer.json"
+    spec = json.loads(file.read_text())
+    spec["added_tokens"][-1]["id"] += 3
+    file.write_text(json.dumps(spec))
+    with pytest.raises(InvalidRequestError, match="but it loads as"):
+        start(model)
 
 
 def sentencepiece_bpe(folder, scheme):

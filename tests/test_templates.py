@@ -1,10 +1,14 @@
 """Every real template over every shape, and made-up templates that depend on their history."""
 
+import json
 import re
 
 import pytest
 
 from compaction import TemplateRefusedError
+from compaction import v1 as pb
+from compaction.chat.files import read_model
+from compaction.chat.model import ChatModel
 from compaction.cli.main import main
 from tests.support import matrix
 from tests.support.engine import ScriptedEngine
@@ -75,6 +79,18 @@ DEPEND_ON_HISTORY = {
     "a threshold in an option": chatml(
         "{{ 'Hurry. ' if loop.index > limit | default(9) and m.role == 'user' }}{{ m.content }}"
     ),
+    **{
+        f"a threshold worked out as {late}": chatml(
+            f"{{{{ 'Hurry. ' if {late} and m.role == 'user' }}}}{{{{ m.content }}}}"
+        )
+        for late in (
+            "loop.index > 7 * 7",
+            "loop.index // 7 > 6",
+            "loop.index > 20 + 20 + 20",
+            "loop.index > 30.0",
+            "loop.index > '30' | int",
+        )
+    },
     "a mark on the first result": chatml(
         "{% if m.role == 'tool' %}{{ ns.mark }}{% set ns.mark = '' %}{% endif %}{{ m.content }}",
         before="{% set ns = namespace(mark='Results: ') %}",
@@ -100,6 +116,44 @@ def test_a_template_that_depends_on_earlier_history_is_still_exact(start, tmp_pa
         whole, prompt = stack.model.render(history, **options), stack.engine.prompt()
         assert prompt.rpartition("Fine.")[2] == whole.rpartition("Fine.")[2]
         history.append(reply.message)
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "(calls | map(attribute='id') | list + [m.tool_call_id]).index(m.tool_call_id)",
+        "calls | map(attribute='id') | unique | list | length",
+        "'write' in calls | map(attribute='function.name')",
+        "replies | map('length') | max",
+        "messages[: loop.index0] | selectattr('name') | list | length > 0",
+    ],
+)
+def test_a_template_that_reads_earlier_calls_is_still_exact(start, models, tmp_path, shown):
+    found = (
+        "{% set replies = messages[: loop.index0] | map(attribute='tool_calls') | select | list %}"
+        "{% set calls = replies | sum(start=[]) %}{% set m = message %}"
+    )
+    opening = "{{- '\\n<tool_response>\\n' }}"
+    source = models("qwen3").source.replace(opening, f"{opening}{found}{{{{ calls and {shown} }}}}")
+    stack = start(Model(tmp_path, "qwen3", source=source))
+    rollout, history, new = stack.client.start_rollout(tools=TOOLS), [], [user("U")]
+    call = '<tool_call>\n{"name": "%s", "arguments": {}}\n</tool_call>'
+    for names in (["read", "write"], ["read"], ["read"]):
+        stack.engine.say("\n".join(call % name for name in names) + "<|im_end|>")
+        history += [*new, (reply := rollout.generate(new)).message]
+        new = [result("X", c) | {"name": "read"} for c in reply.tool_calls]
+    rollout.generate(new)
+
+    results = re.compile("<tool_response>.*?</tool_response>", re.S).findall
+    assert results(stack.engine.prompt()) == results(stack.model.render(history + new, TOOLS))
+
+
+def test_a_long_option_is_not_kept_again_for_each_shape_of_turn(tmp_path):
+    folder = Model(tmp_path, "qwen3", source=chatml(prompt="{{ lead }}")).folder
+    model = ChatModel(read_model(str(folder)), pb.ReplyFormat())
+    short, long = (model.dialect(json.dumps({"lead": "x" * n}), False) for n in (9, 99_999))
+    assert short.frames
+    assert not long.frames
 
 
 @pytest.mark.parametrize("template", ["inkling", "muse_glimmer"])
@@ -189,6 +243,9 @@ def test_older_mistral_templates_work_with_no_system_message_and_no_tools(start)
         "{{ '{0.__class__.__mro__}'.format(1) }}",
         "{{ namespace(f='{0.__class__.__mro__}'.format).f(1) }}",
         "{{ namespace().__class__.__mro__ }}",
+        "{{ (messages[0] | attr('clear'))() }}",
+        "{{ (messages | map(attribute='clear') | first)() }}",
+        "{% macro f() %}{% endmacro %}{{ f._func() }}",
         "{{ namespace()._Namespace__attrs.items() }}",
         "{% for m in messages %}{{ loop._iterator.x }}{% endfor %}",
         "{% include 'pyproject.toml' %}",

@@ -58,7 +58,8 @@ class Appender:
         closes = guard.is_framed(dialect, tail, shape, turns)
         if not closes:
             tagged = self._render(lead + turns_of(dialect, new, tagged=True), True, tools)
-            guard.check_tags(tagged := guard.after_reply(tagged), new)
+            tagged = guard.after_reply(tagged)
+            guard.check_tags(tagged, new)
             closes = guard.closes_reply(dialect, tagged, new)
         end = dialect.markers.first(dialect.ends, tail) if closes else None
         if end and ending and end[0] in (ending, dialect.stands_for.get(ending)):

@@ -17,6 +17,8 @@ from compaction.chat.turns import BESIDE_CALL, REPLY_END, SENTINEL, tags
 from compaction.core.errors import TemplateRefusedError
 
 _TAG = re.compile(rf"{SENTINEL}\d+(?:c|r|t\d+t)")
+# Dozens of frames are kept for each set of options, and a template may print an option in them.
+_MOST_FRAME_CHARS = 4096
 # Templates write content as it is, trimmed, or as a JSON string.
 _FORMS: tuple[Callable[[str], str], ...] = (str, str.strip, lambda text: to_json(text)[1:-1])
 
@@ -78,10 +80,12 @@ def frame_of(dialect: Dialect, tagged_tail: str, empty: Sequence[pb.Entry]) -> s
     """What the template writes around `empty` messages, if it closes the reply before them."""
     check_tags(tagged_tail, empty)
     frame = _TAG.sub("%s", tagged_tail.replace("%", "%%"))
-    return frame if closes_reply(dialect, tagged_tail, empty) else None
+    usable = len(frame) <= _MOST_FRAME_CHARS and closes_reply(dialect, tagged_tail, empty)
+    return frame if usable else None
 
 
 def is_framed(dialect: Dialect, tail: str, reply: Turn, turns: list[Turn]) -> bool:
+    """If so, each message is there once, and the reply is closed before the first."""
     frame = dialect.frames.get(frame_key(reply, turns))
     if frame is None:
         return False

@@ -6,6 +6,9 @@ from functools import lru_cache
 from jinja2 import nodes
 
 _MOST_ROUNDS = 64
+_FAR = _MOST_ROUNDS + 1
+# These make a far number out of near ones.
+_SCALES = (nodes.Mul, nodes.Div, nodes.FloorDiv, nodes.Pow)
 # These print their parts, or ask only whether they are true.
 _PRINT_OR_TEST = (nodes.Output, nodes.Concat, nodes.If, nodes.And, nodes.Or, nodes.Not)
 
@@ -20,7 +23,7 @@ def rounds(syntax: nodes.Template) -> int:
 def counts_far(syntax: nodes.Template, options: Mapping[str, object]) -> bool:
     """The template may count to a number that the probes are not long enough to reach."""
     given = {name for name, value in options.items() if not isinstance(value, str | bool | None)}
-    return _meets_messages(syntax, _MOST_ROUNDS + 1, given)
+    return _meets_messages(syntax, _FAR, given)
 
 
 def _meets_messages(syntax: nodes.Template, least: int, given: set[str]) -> bool:
@@ -85,7 +88,13 @@ def _assigned(node: nodes.Node) -> set[str]:
 
 
 def _number(node: nodes.Node) -> int:
-    return node.value if isinstance(node, nodes.Const) and type(node.value) is int else 0
+    """How far it can make a template count."""
+    if isinstance(node, nodes.Const) and type(node.value) in (int, float):
+        return node.value if isinstance(node.value, int) else _FAR
+    if isinstance(node, nodes.Add):
+        return _number(node.left) + _number(node.right)
+    from_text = isinstance(node, nodes.Filter) and node.name in ("int", "float")
+    return _FAR if from_text or isinstance(node, _SCALES) else 0
 
 
 def _walk(node: nodes.Node) -> Iterator[nodes.Node]:

@@ -72,9 +72,10 @@ def conversations(syntax: nodes.Template, options: Mapping[str, object]) -> Iter
     """Histories that would show a counter, a first-time rule or a switch in the template."""
     for count in range(1, rounds(syntax)):
         yield from _next([USER, *[REPLY, USER] * count])
-        yield from _next([USER, *[CALL, RESULT] * count])
+        yield from _next([USER, *[entry for n in range(count) for entry in _round(n)]])
     yield from _all_next([SYSTEM, USER, CALL, RESULT, REPLY, USER])
     yield from _all_next([USER, REPLY, SYSTEM, USER])
+    yield from _next([USER, *_round(0, calls=2)])
     yield from _next([USER, CALL, USER])
     yield from _next([USER, REPLY, RESULT])
     yield from _next([USER, _call(_CALL_ID, "another", ARGUMENTS), RESULT])
@@ -82,7 +83,20 @@ def conversations(syntax: nodes.Template, options: Mapping[str, object]) -> Iter
         user, reply = _say("user", text), _say("assistant", text)
         yield from _next([user, reply, user])
         yield [USER, CALL, _say("tool", text)], CALL, [RESULT]
+        yield [USER, *_round(0, name=text)], CALL, [RESULT]
         yield [USER, REPLY, _say("system", text), USER], REPLY, [USER]
+
+
+def _round(number: int, calls: int = 1, name: str = TOOL_NAME) -> list[pb.Entry]:
+    """Calls with ids of their own, since some templates number a result by finding its id."""
+    reply, results = _say("assistant", ""), []
+    for n in range(calls):
+        call = reply.message.tool_calls.add(
+            id=f"call{number:03}n{n}", name=name, arguments_json=json.dumps(ARGUMENTS)
+        )
+        results.append(_say("tool", RESULT.message.content, call.id))
+        results[-1].message.name = name
+    return [reply, *results]
 
 
 def _next(history: list[pb.Entry]) -> list[Case]:

@@ -10,6 +10,7 @@ import tokenizers
 from fastokens._native import Tokenizer as FastTokenizer
 
 from compaction.chat.markers import Markers
+from compaction.core.errors import InvalidRequestError
 
 SAMPLE = (
     " Hello  world!\n\n\tif x_1 >= 12345.6:\r\n    return 'it's' # naïve café e\u0301 "
@@ -33,6 +34,7 @@ class Tokenizer:
         self.marker_of = {token_id: marker for marker, token_id in self.ids.items()}
         self.markers = Markers(self.ids)
         _rename(spec, self.markers.aliases)
+        self._added = {token["content"]: token["id"] for token in spec["added_tokens"]}
         self._json = msgspec.json.encode(spec)
         pieces = _pieces(spec)
         self.size: int = max(pieces) + 1
@@ -76,6 +78,7 @@ class Tokenizer:
         """
         aliased = self._json.decode()
         reference = tokenizers.Tokenizer.from_str(aliased)
+        self._check_ids(reference)
         try:
             fast = FastTokenizer.from_json_str(aliased)
         except ValueError:
@@ -84,6 +87,16 @@ class Tokenizer:
         ids = reference.encode(text, add_special_tokens=False).ids
         same = fast.encode(text).ids == ids and fast.decode(ids) == reference.decode(ids, False)
         return fast if same else reference
+
+    def _check_ids(self, reference: Any) -> None:
+        """We read added tokens' ids from the file, while the library counts them for itself."""
+        for content, stated in self._added.items():
+            if (loaded := reference.token_to_id(content)) != stated:
+                raise InvalidRequestError(
+                    f"tokenizer.json gives {self.marker_of.get(stated, content)!r} the id {stated}"
+                    f", but it loads as {loaded}. Added tokens must follow the vocabulary with no "
+                    "gap: fill it with unused tokens, or correct the id."
+                )
 
 
 class _TokenBytes(dict[int, bytes]):
