@@ -148,6 +148,32 @@ def test_a_template_that_reads_earlier_calls_is_still_exact(start, models, tmp_p
     assert results(stack.engine.prompt()) == results(stack.model.render(history + new, TOOLS))
 
 
+@pytest.mark.parametrize(
+    "test",
+    [
+        "last.content == 'Stop.'",
+        "last.tool_calls and last.tool_calls[0].function.arguments.quiet",
+        "last.tool_calls and last.tool_calls[0].function.arguments['mode'] == 'fast'",
+    ],
+)
+def test_a_template_that_reads_what_a_stand_in_lacks_is_refused(start, models, tmp_path, test):
+    mark = "{% set last = messages[-2] %}{{ 'Note: ' if last and " + test + " }}"
+    with pytest.raises(TemplateRefusedError, match="depends on that reply's arguments"):
+        start(Model(tmp_path, "qwen3", source=models("qwen3").source + mark))
+
+
+@pytest.mark.parametrize("calls", ["", '\n<tool_call>\n{"name": "read"}\n</tool_call>'])
+def test_a_template_that_looks_into_the_last_reply_is_still_exact(start, models, tmp_path, calls):
+    mark = "{{ 'Note: ' if messages[1:] and 'DONE' in messages[-2].content }}"
+    stack = start(Model(tmp_path, "qwen3", source=models("qwen3").source + mark))
+    for text, ending in [("It is DONE now.", "Note: "), ("Not yet.", "assistant\n")]:
+        stack.engine.say(f"{text}{calls}<|im_end|>")
+        rollout = stack.client.start_rollout(tools=TOOLS)
+        assert len(rollout.generate([user("U")]).tool_calls) == bool(calls)
+        rollout.generate([result("X") if calls else user("X")])
+        assert stack.engine.prompt().endswith(ending)
+
+
 def test_a_long_option_is_not_kept_again_for_each_shape_of_turn(tmp_path):
     folder = Model(tmp_path, "qwen3", source=chatml(prompt="{{ lead }}")).folder
     model = ChatModel(read_model(str(folder)), pb.ReplyFormat())

@@ -30,6 +30,8 @@ class Dialect:
     marks_first_result: bool = False
     # or only looks through the history for the call that a result answers.
     looks_up_calls: bool = False
+    # What it writes after a reply depends on that reply's text.
+    reads_replies: bool = False
     # The roles whose messages the template writes differently once more messages follow.
     rewrites: frozenset[str] = frozenset()
     refuses_empty_replies: bool = False

@@ -24,6 +24,7 @@ def probe(
     prober.find_calls()
     prober.find_formats(chosen)
     prober.find_refusals()
+    prober.find_stand_in()
     prober.find_needs(options)
     prober.find_frames()
     return prober.dialect
@@ -83,9 +84,25 @@ class _Prober:
             results_need_calls=shows_result(samples.CALL) and not shows_result(samples.REPLY),
         )
 
+    def find_stand_in(self) -> None:
+        """How much of a reply it must hold for what follows to come out right."""
+        cases = list(samples.varied_replies(self.dialect.template.syntax))
+        for reads in (False, True):
+            self.dialect = replace(self.dialect, reads_replies=reads)
+            if all(
+                all(self._stands_in(reply, answer) for reply in varied)
+                for plain, varied, answer in cases
+                if self._stands_in(plain, answer)
+            ):
+                return
+        raise TemplateRefusedError(
+            "What the template writes after a reply depends on that reply's arguments or on how "
+            "its text ends. Serve one that does not with --chat-template."
+        )
+
     def find_needs(self, options: Variables) -> None:
         syntax = self.dialect.template.syntax
-        if numbers.counts_far(syntax, options):
+        if self.dialect.reads_replies or numbers.counts_far(syntax, options):
             return
         cases = list(samples.conversations(syntax, options))
         expected = list(self._tails(self.dialect, cases))
@@ -108,6 +125,14 @@ class _Prober:
                 if frame := guard.frame_of(self.dialect, tail, new):
                     frames[guard.frame_key(shape, tagged)] = frame
         self.dialect = replace(self.dialect, frames=frames)
+
+    def _stands_in(self, reply: pb.Entry, answer: pb.Entry) -> bool:
+        asked, real, answered = self._turns(samples.USER, reply, answer)
+        shape = stand_in(self.dialect, reply.message)
+        tail = self._render([asked, shape, answered]).partition(REPLY_END)[2]
+        end = self.dialect.markers.first(self.dialect.ends, tail)
+        whole = self._render([asked, real, answered])
+        return not whole or whole.endswith(tail[end.end() if end else 0 :])
 
     def _needs_tools(self, window: Dialect) -> bool:
         short, lean = samples.short_conversations(), replace(window, needs_tools=False)

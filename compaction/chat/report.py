@@ -14,7 +14,6 @@ from compaction.core.errors import TemplateRefusedError
 REFUSED = "refused: "
 
 _CALLS = pb.Entry(message=pb.Message(role="assistant", tool_calls=[*CALL.message.tool_calls] * 2))
-_BOTH = pb.Entry(message=pb.Message(content="Looking.", tool_calls=CALL.message.tool_calls))
 _SHAPES = {
     "a user follow-up": (REPLY, [USER]),
     "no new message": (REPLY, []),
@@ -22,7 +21,7 @@ _SHAPES = {
     "a tool result": (CALL, [RESULT]),
     "several tool results": (_CALLS, [RESULT, RESULT]),
     "a result and a reminder": (CALL, [RESULT, USER]),
-    "text beside a tool call": (_BOTH, [RESULT]),
+    "text beside a tool call": (samples.text_and_call("Looking."), [RESULT]),
 }
 
 

@@ -87,6 +87,24 @@ def conversations(syntax: nodes.Template, options: Mapping[str, object]) -> Iter
         yield [USER, REPLY, _say("system", text), USER], REPLY, [USER]
 
 
+def varied_replies(syntax: nodes.Template) -> Iterator[tuple[pb.Entry, list[pb.Entry], pb.Entry]]:
+    """A reply, others that hold what the template may look for, and an answer to any of them."""
+    texts = _literals(syntax)
+    names = {node.attr for node in syntax.find_all(nodes.Getattr)}
+    keys = (node.arg for node in syntax.find_all(nodes.Getitem))
+    names |= {str(key.value) for key in keys if isinstance(key, nodes.Const)} | {*texts}
+    calls = [_call(_CALL_ID, TOOL_NAME, dict.fromkeys(names, value)) for value in (*texts, 1)]
+    yield REPLY, [_say("assistant", text) for text in texts], USER
+    yield CALL, calls, RESULT
+    yield text_and_call("Looking."), list(map(text_and_call, texts)), RESULT
+
+
+def text_and_call(text: str) -> pb.Entry:
+    entry = _say("assistant", text)
+    entry.message.tool_calls.extend(CALL.message.tool_calls)
+    return entry
+
+
 def _round(number: int, calls: int = 1, name: str = TOOL_NAME) -> list[pb.Entry]:
     """Calls with ids of their own, since some templates number a result by finding its id."""
     reply, results = _say("assistant", ""), []

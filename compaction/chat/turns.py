@@ -80,9 +80,10 @@ def stand_in(dialect: Dialect, reply: pb.Message) -> Turn:
     Calls keep their ids and names, because some templates look a result's tool up by them.
     """
     calls = reply.tool_calls
+    text = dialect.markers.hide(reply.content) if dialect.reads_replies else ""
     if not (calls and dialect.writes_calls):
-        return {"role": "assistant", "content": REPLY_END}
-    result = {"role": "assistant", "content": BESIDE_CALL if reply.content.strip() else ""}
+        return {"role": "assistant", "content": text + REPLY_END}
+    result = {"role": "assistant", "content": text + BESIDE_CALL if reply.content.strip() else ""}
     values = [{"x": "x"}] * (len(calls) - 1) + [{"x": REPLY_END}]
     return _with_calls(dialect, result, calls, values)
 
