@@ -12,7 +12,7 @@ from compaction.core.errors import EngineFailedError, InvalidRequestError, Unava
 from compaction.core.tokens import Prompt
 from compaction.engines.engine import Job, Sample
 from compaction.engines.modes import PROCESSED, RAW, Applied
-from compaction.engines.server import Server
+from compaction.engines.server import Body, Server
 
 # Samples one token after `Known.ids` with these settings, and gives its logprob.
 Probe = Callable[[pb.Sampling], Awaitable[float]]
@@ -118,5 +118,5 @@ class Mapping(ABC):
     async def post(self, fields: dict[str, Any], key: bytes, prompt: Prompt) -> bytes:
         """Sends `fields` with the prompt under `key`. Its ids are not encoded again."""
         head = msgspec.json.encode(fields)[:-1]
-        body = b"".join((head, b',"', key, b'":[', *prompt.chunks, b"]}"))
+        body = Body(b'%b,"%b":[' % (head, key), *prompt.chunks, b"]}")
         return await self.server.request(self.route, body)

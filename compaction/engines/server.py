@@ -56,6 +56,26 @@ class Address(NamedTuple):
         return str(self._replace(url=self.url.with_user(None)))
 
 
+class Body(aiohttp.Payload):
+    """A body that goes to the socket in its parts. Joined, a long prompt would be copied twice."""
+
+    def __init__(self, *parts: bytes) -> None:
+        super().__init__(parts, content_type="application/json")
+        self._parts = parts
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._parts))
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._parts).decode(encoding, errors)
+
+    async def write(self, writer: Any) -> None:
+        writer.send_headers()
+        writer.transport.writelines(self._parts)
+        await writer.drain()
+
+
 class Server:
     def __init__(self, address: Address) -> None:
         self.url, self.name = address.url, address.public
@@ -84,7 +104,7 @@ class Server:
                 f"The engine at {self.name} does not answer {route} as its kind does: {error}."
             ) from None
 
-    async def request(self, route: str, body: bytes | None, **options: Any) -> bytes:
+    async def request(self, route: str, body: bytes | Body | None, **options: Any) -> bytes:
         method, url = "POST" if body else "GET", self._url_of(route)
         try:
             request = self._session.request(
