@@ -6,7 +6,6 @@ taken, once guard.py has shown that none was dropped or repeated.
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from os.path import commonprefix
 
 from compaction import v1 as pb
@@ -21,6 +20,7 @@ Entries = Sequence[pb.Entry]
 System = tuple[tuple[str, str], ...]
 
 _OPENING_CHARS = 64
+_SYSTEMS_KEPT = 8
 
 
 class Appender:
@@ -31,7 +31,8 @@ class Appender:
         self._variables = variables
         # A long tool list would be most of each call's work.
         self._without_tools = {**variables, "tools": None}
-        self._settled = lru_cache(8)(self._find_settled)
+        # An lru_cache of a method would be a cycle, which only a full collection frees.
+        self._settled: dict[tuple[System, bool], str] = {}
 
     def head(self, new: Entries) -> str:
         """The start of a prompt, up to its first reply."""
@@ -50,7 +51,7 @@ class Appender:
         # Some templates write the tools into a later system message.
         tools = dialect.needs_tools or not roles.isdisjoint(SYSTEM_ROLES)
         rendered = self._render(lead + turns, True, tools)
-        guard.check_past(dialect, rendered, self._settled(system, tools), roles)
+        guard.check_past(dialect, rendered, self._find_settled(system, tools), roles)
         if self._needs_history(reply, new):
             lead = [*self._history(history[:-1]), shape]
             rendered = self._render(lead + turns, True, tools)
@@ -130,8 +131,12 @@ class Appender:
 
     def _find_settled(self, system: System, with_tools: bool) -> str:
         """The part of a first prompt that must stay as it is, whatever follows."""
-        renders = [self._render(_window(system), g, with_tools) for g in (True, False)]
-        return settled_part(self._dialect, renders)
+        if (settled := self._settled.get((system, with_tools))) is None:
+            if len(self._settled) >= _SYSTEMS_KEPT:
+                self._settled.clear()
+            renders = [self._render(_window(system), g, with_tools) for g in (True, False)]
+            settled = self._settled[system, with_tools] = settled_part(self._dialect, renders)
+        return settled
 
 
 def _window(system: System) -> list[Turn]:
