@@ -34,6 +34,8 @@ async def open_service(config: pb.ServerConfig, module: Any = None) -> AsyncIter
         db = await open_database(config.store or "compaction.db")
         stack.push_async_callback(db.close)
         model = await load_model(config)
+        # The tokenizer loads, or is refused, on first use. That must not fall to a call.
+        await asyncio.to_thread(model.tokenizer.encode, "")
         pins = Pins(config, model, limits)
         defaults = pins.defaults()  # Before an engine takes minutes to start.
         findings = report(model, defaults.chat_template_kwargs_json)
