@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from compaction.api import splitting
+from compaction.api.bodies import Bodies
 from compaction.core.echoes import Said
 from tests.support.agents import AGENTS, OpenAIAgent, finished, said, shape
 from tests.support.engine import Say
@@ -186,15 +187,19 @@ def test_a_call_does_not_hold_its_parsed_history_while_it_generates(served, thre
     assert "Held?" not in str(held)
 
 
-def test_bodies_being_read_are_bounded_and_one_rollout_cannot_take_all_the_room(start):
+def test_bodies_being_read_are_bounded_and_one_rollout_cannot_take_all_the_room(start, monkeypatch):
+    taken, take = [], Bodies._take
+    monkeypatch.setattr(Bodies, "_take", lambda *given: (take(*given), taken.append(given[-1])))
     client = start(http_port=0, limits={"message_bytes": 50_000, "bytes_waiting": 20_000}).client
     greedy, second, other = (client.start_rollout() for _ in range(3))
 
     def unfinished(rollout, size):
         url = httpx.URL(rollout.openai_base_url)
         head = f"POST {PATHS[0]} HTTP/1.1\r\nHost: x\r\nx-api-key: {rollout.api_key}\r\n"
-        connection = socket.create_connection((url.host, url.port), timeout=30)
+        connection, before = socket.create_connection((url.host, url.port), timeout=30), sum(taken)
         connection.sendall(f"{head}Content-Length: 50000\r\n\r\n{' ' * size}".encode())
+        # Or the next request could overtake this one while its key is looked up.
+        wait_until(lambda: sum(taken) == before + size)
         return connection
 
     def status(rollout):
