@@ -13,7 +13,7 @@ import pytest
 from compaction import Client, StoreFailedError
 from compaction.cli.main import main
 from tests.support.engine import ScriptedEngine
-from tests.support.postgres import connect
+from tests.support.postgres import Postgres, connect
 from tests.support.stack import running
 from tests.test_store import with_database
 
@@ -112,6 +112,13 @@ def test_one_write_that_is_too_large_for_the_disk_does_not_stop_the_next(disk):
         await db.write(add, 10 * 2**20)
 
     with_database(disk, job)
+
+
+@pytest.fixture
+def postgres():
+    """After autovacuum has visited the catalogs, a new connection must write a file to open."""
+    with Postgres(autovacuum="off") as server:
+        yield server
 
 
 def test_postgres_with_full_tables_refuses_calls_clearly_and_loses_nothing(engine, disk, postgres):
