@@ -98,8 +98,7 @@ class Chat:
     def _asked(self, done: Entries, last: int | None, new: Entries, ids: list[int]) -> Encoded:
         """`ids`, and then those of `new` and the generation prompt."""
         prompt = self._text(done, last, new)
-        added = self.tokenizer.encode(prompt, last)
-        return Encoded(ids + added if ids else added, self.appender.opening(prompt))
+        return Encoded(ids + self.tokenizer.encode(prompt, last), self.appender.opening(prompt))
 
     def _through_reply(
         self, done: Entries, last: int | None, pending: Entries, entry: pb.Entry, repeats: Repeats

@@ -12,6 +12,7 @@ from compaction.chat.dialect import Dialect
 from compaction.chat.parser import CALL_FORMATS, NO_CALLS, REASONING_FORMATS, Parsed, Parser
 from compaction.chat.template import Turn, Variables
 from compaction.chat.turns import REPLY_END, stand_in, turn, turns_of
+from compaction.core.copies import copied
 from compaction.core.errors import TemplateRefusedError
 
 
@@ -148,8 +149,7 @@ class _Prober:
                 return spec
         source = self.dialect.template.source
         mentioned = (spec for spec in REASONING_FORMATS if re.search(spec.open, source))
-        found = pb.ReasoningFormat()
-        found.CopyFrom(next(mentioned, REASONING_FORMATS[0]))
+        found = copied(next(mentioned, REASONING_FORMATS[0]))
         # Whatever the template writes between a reply's text and its stop is framing.
         content = self._reader(samples.REPLY)(Parser(found, NO_CALLS)).content
         if closing := content.partition(samples.REPLY.message.content)[2].strip():

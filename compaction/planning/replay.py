@@ -4,7 +4,6 @@ import json
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,6 +12,7 @@ import numpy as np
 from compaction import v1 as pb
 from compaction.chat.imitation import imitate
 from compaction.chat.model import ChatModel
+from compaction.core.copies import copied
 from compaction.core.errors import ContextOverflowError
 from compaction.core.limits import Limits
 from compaction.core.tokens import WIDTH, Prompt
@@ -86,7 +86,7 @@ class Planner:
     summary_tokens: int
 
     async def cost(self, episode: Episode, strategy: pb.Strategy) -> Cost:
-        cost, start = Cost(episodes=1), copy(episode.start)
+        cost, start = Cost(episodes=1), copied(episode.start)
         start.strategy.CopyFrom(strategy)
         await self.service.start_rollout(start)
         self.engine.write_summary, self.engine.summaries = partial(self._filler, start), 0
@@ -119,7 +119,7 @@ class Planner:
     async def _call(
         self, episode: Episode, exchange: Exchange, renamed: dict[str, str]
     ) -> pb.CompactAndGenerateResponse:
-        self.engine.exchange, request = exchange, copy(exchange.request)
+        self.engine.exchange, request = exchange, copied(exchange.request)
         request.rollout_id = episode.start.rollout_id
         for message in request.messages:
             message.tool_call_id = renamed.get(message.tool_call_id, message.tool_call_id)

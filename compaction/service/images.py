@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from copy import copy
 from typing import TypeVar
 
 from compaction import images
@@ -11,6 +10,7 @@ from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core.content import set_aside
 from compaction.core.context import Context
+from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError
 from compaction.core.tokens import WIDTH
 from compaction.service.generation import Files, Parts
@@ -58,13 +58,13 @@ async def seeing(parts: Parts, chat: Chat, parent: Context, files: Files) -> Cha
 def _by_digest(
     given: pb.CompactAndGenerateRequest,
 ) -> tuple[pb.CompactAndGenerateRequest, dict[bytes, bytes]]:
-    request, files = copy(given), dict[bytes, bytes]()
+    request, files = copied(given), dict[bytes, bytes]()
     for image in (image for message in request.messages for image in message.images):
         if data := image.data:
             image.digest = set_aside(data, files)
             image.ClearField("data")
     # Protobuf frees a cleared field's memory only with the whole message.
-    return copy(request), files
+    return copied(request), files
 
 
 def _expansion(parts: Parts, data: bytes, number: int) -> bytes:
