@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pyarrow.parquet
@@ -133,6 +133,16 @@ def trained(trace):
 
 def process_of(actor):
     return psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
+
+
+def lose(cluster, node):
+    """All at once, as a machine goes. Ray kills only the raylet, and its workers play on."""
+    (raylet,) = node.all_processes["raylet"]
+    workers = psutil.Process(raylet.process.pid).children(recursive=True)
+    cluster.remove_node(node, allow_graceful=False)
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
 
 
 def test_the_docs_example_runs(cluster, settings, postgres, tmp_path):
@@ -331,7 +341,7 @@ def test_a_run_survives_the_loss_of_a_node_and_of_every_service_actor(
         with holding(engine, 60) as held:
             job = threads.submit(pool.run, three_turns, range(24), run="run", group_size=4)
             wait_until(lambda: len(held) == 8, 120)
-            cluster.remove_node(node, allow_graceful=False)
+            lose(cluster, node)
             victim.send_signal(signal.SIGKILL)
         results, groups = job.result(), follower.result()
         assert not {*before} & {*service.addresses()}
