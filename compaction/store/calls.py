@@ -1,4 +1,8 @@
-"""Queries on the tree of calls."""
+"""Queries on the tree of calls.
+
+`rollout + 0` and `rollout * 1` choose indexes (see schema.py). SQLite uses such an index only if
+the other side is no bare column, hence `+key`.
+"""
 
 import time
 from collections.abc import Sequence
@@ -32,13 +36,12 @@ class Place(NamedTuple):
 
 
 def locate(db: Connection, rollout_id: str, call_id: str, parent_call_id: str) -> Place:
+    by_id = "FROM calls WHERE rollout + 0 = +key AND call_id = ?"
     found = db.execute(
-        f"SELECT {COLUMNS}, parent.number, parent.nonce, own.number, own.request_hash"
-        " FROM rollouts"
-        " LEFT JOIN calls parent ON parent.rollout = key AND parent.call_id = ?"
-        " LEFT JOIN calls own ON own.rollout = key AND own.call_id = ?"
-        " WHERE rollout_id = ?",
-        (parent_call_id, call_id, rollout_id),
+        f"SELECT {COLUMNS}, (SELECT number {by_id}), (SELECT nonce {by_id}),"
+        f" (SELECT number {by_id}), (SELECT request_hash {by_id})"
+        " FROM rollouts WHERE rollout_id = ?",
+        (parent_call_id, parent_call_id, call_id, call_id, rollout_id),
     ).fetchone()
     if found is None:
         raise rollouts.missing(rollout_id)
@@ -139,12 +142,12 @@ def _find_heads_again(db: Connection, row: Row) -> None:
 
 
 def _is_continued(db: Connection, row: Row, parent: int) -> bool:
-    query = "SELECT 1 FROM calls WHERE rollout = ? AND parent = ? AND continues = 1"
+    query = "SELECT 1 FROM calls WHERE rollout * 1 = ? AND parent = ? AND continues = 1"
     return db.execute(query, (row.key, parent)).fetchone() is not None
 
 
 def number_of(db: Connection, row: Row, call_id: str) -> int:
-    query = "SELECT number FROM calls WHERE rollout = ? AND call_id = ?"
+    query = "SELECT number FROM calls WHERE rollout + 0 = ? AND call_id = ?"
     if "\0" in call_id or (found := db.execute(query, (row.key, call_id)).fetchone()) is None:
         raise missing(row, call_id)
     return int(found[0])
@@ -162,7 +165,7 @@ def nodes(db: Connection, row: Row) -> list[tree.Node]:
 def heads(db: Connection, row: Row) -> dict[str, int]:
     """Their numbers by their ids, in commit order."""
     found = db.execute(
-        "SELECT call_id, (SELECT number FROM calls WHERE rollout = heads.rollout"
+        "SELECT call_id, (SELECT number FROM calls WHERE rollout + 0 = +heads.rollout"
         " AND call_id = heads.call_id) AS number FROM heads WHERE rollout = ? ORDER BY number",
         (row.key,),
     )

@@ -62,7 +62,8 @@ def after(db: Connection, cursor: pb.Cursor, seen: Mark) -> tuple[list[Entry], M
     kind = "turn % :readers = :rank" if cursor.groups else "log.group_id IS NULL"
     found = db.execute(
         f"SELECT position, nonce, deletion, log.run, log.group_id, {COLUMNS}"
-        " FROM log LEFT JOIN rollouts ON key = rollout"
+        # Given `=`, PostgreSQL may read every rollout for each entry, if it thinks they are few.
+        " FROM log LEFT JOIN rollouts ON key BETWEEN rollout AND rollout"
         f" WHERE {kind} AND (deletion IS NULL OR deletion > :deletions)"
         f" AND {in_order('log', 'position', cursor.run)}",
         {

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from compaction.core.errors import NotFoundError
-from compaction.store.database import LOCK, Connection, marks
+from compaction.store.database import LOCK, Connection, batches, marks
 from compaction.store.rollouts import Row
 
 
@@ -27,9 +27,12 @@ def data(db: Connection, row: Row, digest: bytes) -> bytes:
 
 
 def lock_used_by(db: Connection, keys: Sequence[int]) -> list[tuple[bytes]]:
-    used = f"SELECT digest FROM image_uses WHERE rollout IN ({marks(keys)})"
-    query = f"SELECT digest FROM images WHERE digest IN ({used}) ORDER BY digest {LOCK}"
-    return db.execute(query, keys).fetchall()
+    query = f"SELECT digest FROM image_uses WHERE rollout IN ({marks(keys)})"
+    used = sorted(set(db.execute(query, keys).fetchall()))
+    for some in batches([digest for (digest,) in used]):
+        query = f"SELECT 1 FROM images WHERE digest IN ({marks(some)}) ORDER BY digest {LOCK}"
+        db.execute(query, some).fetchall()
+    return used
 
 
 def delete_unused(db: Connection, locked: Iterable[tuple[bytes]]) -> None:

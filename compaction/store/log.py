@@ -118,14 +118,14 @@ def deletable(db: Connection, request: pb.DeleteRolloutsRequest) -> list[Sequenc
         raise InvalidRequestError("finished_before is not a number.")
     query = (
         # A finished member is still owed to whoever reads its group.
-        "SELECT key FROM rollouts WHERE finished_at < ? AND NOT EXISTS (SELECT 1 FROM groups WHERE"
+        "SELECT key FROM rollouts WHERE finished_at < ? AND (SELECT 1 FROM groups WHERE"
         " run = rollouts.run AND group_id = rollouts.group_id"
-        " AND (position IS NULL OR active_at >= ?))"
+        " AND (position IS NULL OR active_at >= ?)) IS NULL"
     )
     values: list[object] = [before, before]
     if request.run:
-        # With ids, the concatenation keeps a database from walking the whole run instead.
-        query += " AND run || '' = ?" if request.rollout_ids else " AND run = ?"
+        # With ids, coalesce keeps a database from walking the whole run instead.
+        query += " AND coalesce(run, '') = ?" if request.rollout_ids else " AND run = ?"
         values.append(request.run)
     found = [] if request.rollout_ids else db.execute(query, values).fetchall()
     for ids in batches(request.rollout_ids):

@@ -1,6 +1,11 @@
 """The store's tables. A store at version n has had the first n migrations applied.
 
-They are written for SQLite, and `_ON_POSTGRES` has the few words that differ.
+They are written for SQLite, and `_ON_POSTGRES` has the few words that differ. What stands in
+`/* */` is for PostgreSQL alone.
+
+When PostgreSQL's statistics are missing or old, all indexes that a query could use look alike to
+it, even one that has to be read in full. So an index that shares a column with another has an
+expression or a condition, which only the queries that are meant for it match.
 """
 
 import re
@@ -21,6 +26,8 @@ _ON_POSTGRES = {
     "REAL": "DOUBLE PRECISION",
     "TEXT": 'TEXT COLLATE "C"',
     "WITHOUT ROWID": "",
+    "/*": "",
+    "*/": "",
 }
 
 MIGRATIONS = [
@@ -38,7 +45,7 @@ MIGRATIONS = [
         calls INTEGER NOT NULL DEFAULT 0,
         finished_at REAL
     );
-    CREATE INDEX rollouts_by_run ON rollouts (run, key);
+    CREATE INDEX rollouts_by_run ON rollouts (run, key) /* WHERE run IS NOT NULL */;
     CREATE INDEX rollouts_by_group ON rollouts (run, group_id) WHERE group_id != '';
     CREATE INDEX open_rollouts ON rollouts (key) WHERE finished_at IS NULL;
 
@@ -85,10 +92,10 @@ MIGRATIONS = [
         sampled_token_ids BLOB NOT NULL,
         fields BLOB NOT NULL,
         rest BLOB NOT NULL,
-        UNIQUE (rollout, number),
-        UNIQUE (rollout, call_id)
+        UNIQUE (rollout, number)
     );
-    CREATE UNIQUE INDEX one_child_continues ON calls (rollout, parent) WHERE continues = 1;
+    CREATE UNIQUE INDEX calls_by_id ON calls ((rollout + 0), call_id);
+    CREATE UNIQUE INDEX one_child_continues ON calls ((rollout * 1), parent) WHERE continues = 1;
 
     -- The last call of each branch, so that a resume or a finish need not read the tree.
     CREATE TABLE heads (
@@ -134,7 +141,7 @@ MIGRATIONS = [
         turn INTEGER,
         deletion INTEGER
     );
-    CREATE INDEX log_by_run ON log (run, position);
+    CREATE INDEX log_by_run ON log (run, position) /* WHERE run IS NOT NULL */;
     CREATE INDEX log_turns ON log (run, turn) WHERE turn IS NOT NULL;
 
     CREATE TABLE counters (position INTEGER NOT NULL, deletions INTEGER NOT NULL);
@@ -175,10 +182,8 @@ def migrate_postgres(db: Connection) -> None:
         db.execute("CREATE TABLE store_format AS SELECT 0 AS version")
     (version,) = db.execute("SELECT version FROM store_format").fetchone()
     if version != len(MIGRATIONS):
-        words = re.compile(rf"\b({'|'.join(_ON_POSTGRES)})\b")
+        words = re.compile("|".join(map(re.escape, _ON_POSTGRES)))
         _migrate(db, version, partial(words.sub, lambda word: _ON_POSTGRES[word[0]]))
-        # After a run of one-call rollouts, the planner would think the rollout alone finds a call.
-        db.execute("ALTER TABLE calls ALTER rollout SET (n_distinct = -0.01)")
         db.execute("UPDATE store_format SET version = ?", (len(MIGRATIONS),))
 
 

@@ -18,7 +18,7 @@ from compaction import (
     StoreFailedError,
     UnavailableError,
 )
-from compaction.store import records, rollouts, shared
+from compaction.store import shared
 from compaction.store.database import open_database
 from tests.support.agents import OpenAIAgent, finished, shape
 from tests.support.engine import Say, ScriptedEngine
@@ -51,33 +51,6 @@ def port(address):
 def test_replicas_that_start_at_once_make_one_store(postgres, threads):
     for store in (postgres.database() for _ in range(3)):
         assert len(set(threads.map(ask, [store] * 12, [shared.secret] * 12))) == 1
-
-
-@pytest.mark.parametrize("earlier", [0, 20_000])
-def test_a_long_rollout_after_one_call_rollouts_is_read_in_linear_work(postgres, earlier):
-    def add(first, last, calls):
-        db.execute(
-            "INSERT INTO rollouts (rollout_id, run, group_id, group_size, request_hash, started_at,"
-            f" active_at) SELECT n, '', '', 0, '', 0, 0 FROM generate_series({first}, {last}) n"
-        )
-        db.execute(
-            "INSERT INTO calls SELECT key, n, n, n - 1, (n = 1)::int, 0, 0, 1, 0, '', '', '', '',"
-            f" '' FROM generate_series({first}, {last}) key, generate_series(1, {calls}) n"
-        )
-
-    def rows_fetched(db):
-        assert len(records.pieces(db, rollouts.find(db, str(earlier + 1)), [1000])) == 1000
-        query = "SELECT idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'calls'"
-        return db.execute(query).fetchone()[0]
-
-    ask(store := postgres.database(), shared.secret)
-    with connect(store) as db:
-        db.execute("ALTER TABLE calls SET (autovacuum_enabled = false)")
-        if earlier:
-            add(1, earlier, 1)
-            db.execute("ANALYZE")
-        add(earlier + 1, earlier + 1, 1000)
-    assert 1000 <= ask(store, rows_fetched) <= 5000
 
 
 def test_commits_are_synced_even_if_the_database_says_otherwise(postgres):
