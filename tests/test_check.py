@@ -6,7 +6,8 @@ import pytest
 from compaction import HistoryFlagError, InvalidRequestError
 from compaction.cli.main import main
 from compaction.core.flags import KEEPS_HISTORY, WAYS_ON, WHY
-from compaction.recipes import check_recipes, scan_recipes
+from compaction.recipes import check, check_recipes, scan_recipes
+from compaction.recipes.shell import commands
 
 FLAG = "truncate_history_thinking"
 DROPS, KEEPS = "kw:\n  FLAG: true\n", "kw:\n  FLAG: false\n"
@@ -98,6 +99,9 @@ RECIPES = [
     ("a.sh", "cat <<EOF > c.yaml\n# it's\nkw:\n  FLAG: VALUE\nEOF\n", 4),
     ("a.sh", "echo '{\"FLAG\": VALUE}' > kw.json\n", 1),
     ("a.sh", 'args="+a={b: 1} +kw.FLAG=VALUE"\n', 1),
+    ("a.sh", "n=$((1<<EOFS))\ncat <<EOF\nkw.FLAG=true\nEOF\npython t.py FLAG=VALUE", 5),
+    ("a.sh", "cat <<-A\n\tA\ncat <<A >c.yaml\nFLAG: VALUE\nA\ncat <<A\n", 4),
+    ("a.sh", "n=$((1<<k))\npython t.py FLAG=VALUE", 2),
     ("launch", "python t.py FLAG=VALUE", 1),
 ]
 
@@ -223,6 +227,43 @@ def test_an_alias_bomb_is_checked_without_expanding_it(places, level):
     assert places({"a.yaml": f"{bomb}defaults: b.yaml", "b.yaml": bomb}) == ["a.yaml:1"]
 
 
+# Each would outlast the suite's timeout if the time grew with the square of its length.
+DEGENERATE = {
+    "open here-documents.sh": lambda: "x <<a\n" * 100_000,
+    "here-documents on one line.sh": lambda: "<<a " * 150_000,
+    "a long tag.sh": lambda: "x <<" + "a" * 1_000_000,
+    "open variables.sh": lambda: "${" * 500_000,
+    "open Jinja.sh": lambda: "x 'FLAG " + "{%" * 500_000 + "'",
+    "escaped quotes.sh": lambda: "x 'FLAG " + '\\"' * 200_000 + "'",
+    "flags in one word.sh": lambda: "x '" + "FLAG=" * 50_000 + " y'",
+    "a value in base 60.yaml": lambda: "a: 1" + ":1" * 1000 + ".0",
+    "an open choice.yaml": lambda: "defaults: [override g: '" + "${" * 300_000 + "']",
+}
+
+
+@pytest.mark.parametrize("name", DEGENERATE)
+def test_a_flag_is_found_after_degenerate_text(name):
+    text = DEGENERATE[name]() + "\n"
+    write({name: text + ("x FLAG=true" if name.endswith(".sh") else "FLAG: true")})
+    assert scan_recipes(name).findings[-1].line == text.count("\n") + 1
+
+
+def test_an_interpolation_that_never_ends_is_a_finding(places):
+    assert places({"a.json": '{"FLAG": "${' + " " * 1_000_000 + '"}'}) == ["a.json:1"]
+
+
+def test_variables_expand_to_a_bounded_multiple_of_the_script():
+    script = "A=" + "x" * 10_000 + "\nrun " + "$A" * 10_000
+    assert sum(len(word) for words in commands(script) for word in words) < 102 * len(script)
+
+
+def test_a_string_is_not_read_again_at_every_alias(places, monkeypatch):
+    read, in_string = [], check.in_string
+    monkeypatch.setattr(check, "in_string", lambda text: read.append(text) or in_string(text))
+    assert places({"a.yaml": "a: &a +FLAG=true\nb: [" + "*a," * 1000 + "]"}) == ["a.yaml:1"]
+    assert len(read) < 100
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -234,6 +275,11 @@ def test_an_alias_bomb_is_checked_without_expanding_it(places, level):
         ("a.yaml", b"defaults: gone.yaml", "gone.yaml, which is not a file"),
         ("a.yaml", b"defaults: a.yaml", "circle"),
         ("a.json", b"[" * 5000, "recursion"),
+        ("a.json", b"{}" + b"/* " * 1_000_000, "Extra data"),
+        ("a.json", b'\\"' * 1_000_000, "line 1"),
+        ("a.toml", b"a." * 1000 + b"a = 1", "200 parts"),
+        ("a.toml", b"x = {" + b'"a" . ' * 1000 + b"a = 1}", "200 parts"),
+        ("a.yaml", b"defaults: [" + b"_self_," * 1001 + b"]", "1000 entries"),
     ],
     ids=lambda value: str(value)[:20],
 )

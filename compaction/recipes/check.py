@@ -15,7 +15,7 @@ from compaction.recipes.strings import in_script, in_string
 from compaction.recipes.tree import SUFFIXES, UNREADABLE, Node, children, parse
 
 _PROSE_KEYS = {"description", "help", "doc", "note", "notes", "comment", "_comment"}
-# A relative interpolation can differ at each alias of a mapping, but aliases can nest into
+# A relative interpolation can differ at each alias of a value, but aliases can nest into
 # billions of places, so only the first few are visited.
 _MAX_VISITS = 32
 
@@ -64,21 +64,27 @@ def _flags(recipe: Path, causes: list[str]) -> Iterator[tuple[str, Node, Scope]]
         return
     for document in parse(text, recipe):
         composer = Composer(recipe, document)
-        yield from _walk(Node(composer.compose(), recipe), "", (), Counter())
+        yield from _walk(Node(composer.compose(), recipe), (), (), Counter())
         causes += composer.missing
 
 
 def _walk(
-    node: Node, key: str, scope: Scope, visits: Counter[int]
+    node: Node, keys: tuple[str, ...], scope: Scope, visits: Counter[int]
 ) -> Iterator[tuple[str, Node, Scope]]:
-    name = key.rpartition(".")[2]
+    name = keys[-1].rpartition(".")[2] if keys else ""
     if name in KEEPS_HISTORY:
-        yield key, node, scope
-    elif isinstance(node.value, str) and name not in _PROSE_KEYS:
+        yield _dotted(*keys), node, scope
+        return
+    is_prose = isinstance(node.value, str) and name in _PROSE_KEYS
+    if is_prose or visits[id(node.value)] == _MAX_VISITS or any(node.value is up for up in scope):
+        return
+    visits[id(node.value)] += 1
+    if isinstance(node.value, str):
         for flag, line, value in in_string(node.value):
-            yield f"{key}.{flag}".lstrip("."), Node(value, node.path, line), scope or (UNKNOWN,)
-    elif isinstance(node.value, dict | list) and not any(node.value is up for up in scope):
-        visits[id(node.value)] += 1
-        if visits[id(node.value)] <= _MAX_VISITS:
-            for part, child in children(node.value).items():
-                yield from _walk(child, f"{key}.{part}".lstrip("."), (*scope, node.value), visits)
+            yield _dotted(*keys, flag), Node(value, node.path, line), scope or (UNKNOWN,)
+    for part, child in children(node.value).items():
+        yield from _walk(child, (*keys, part), (*scope, node.value), visits)
+
+
+def _dotted(*keys: str) -> str:
+    return ".".join(keys).lstrip(".")

@@ -11,7 +11,7 @@ from compaction.recipes.tree import UNREADABLE, Node, Tree, children, parse
 
 _HEADER = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*?[ \t]*#[ \t]*@package[ \t]+(\S+)")
 _YAML = (".yaml", ".yml")
-_MAX_PARENTS = 1000
+_MAX_ENTRIES = 1000
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,16 @@ class Composer:
         self._recipe, self._document = recipe, document
         self._folders = list(_search_path(recipe, document))
         self._overrides: dict[tuple[str, tuple[str, ...]], object] = {}
-        self._parents = 0
+        self._entries = 0
 
     def compose(self) -> object:
         return self._compose(_Place(self._recipe), self._document, (self._recipe.resolve(),))
 
     def _compose(self, place: _Place, body: object, chain: tuple[Path, ...]) -> object:
         entries = _entries(body)
+        self._entries += len(entries) or 1
+        if self._entries > _MAX_ENTRIES:
+            raise ValueError(f"`defaults` leads to more than {_MAX_ENTRIES} entries")
         if isinstance(body, dict) and entries:
             body = {key: node for key, node in body.items() if key != "defaults"}
         for key in reversed(place.package):
@@ -84,11 +87,8 @@ class Composer:
                 yield from self._load(_Place(path, group, package), chain, header=not explicit)
 
     def _load(self, place: _Place, chain: tuple[Path, ...], header: bool = False) -> list[object]:
-        self._parents += 1
         if place.path.resolve() in chain:
             raise ValueError(f"`defaults` leads in a circle, back to {place.path}")
-        if self._parents > _MAX_PARENTS:
-            raise ValueError(f"`defaults` leads to more than {_MAX_PARENTS} files")
         if not place.path.is_file():
             self.missing.append(f"`defaults` leads to {place.path}, which is not a file")
             return []
@@ -128,18 +128,19 @@ def _fill(choice: object, entries: list[tuple[str, object]]) -> object:
     if not isinstance(choice, str):
         return choice
     chosen = {group: name for group, name in entries if isinstance(name, str)}
-    return re.sub(r"\$\{(.+?)\}", lambda m: chosen.get(m[1], m[0]), unstamp(choice))
+    return re.sub(r"\$\{([^{}]+)\}", lambda m: chosen.get(m[1], m[0]), unstamp(choice))
 
 
 def _package(parent: tuple[str, ...], written: str, group: str) -> tuple[str, ...]:
     if written == "_group_":
         parent, written = (), group.replace("/", ".")
+    keys = list(parent)
     for key in written.split("."):
         if key == "_global_":
-            parent = ()
+            keys.clear()
         elif key not in ("", "_here_"):
-            parent = (*parent, key)
-    return parent
+            keys.append(key)
+    return tuple(keys)
 
 
 def _search_path(recipe: Path, document: object) -> Iterator[Path]:

@@ -4,12 +4,12 @@ import os
 import re
 
 from compaction.recipes.source import UNKNOWN, literal, unstamp
-from compaction.recipes.tree import children
+from compaction.recipes.tree import child
 
 # The containers around a value, from the root down.
 Scope = tuple[object, ...]
 
-_WHOLE = re.compile(r"\$\{\s*(?:(?P<resolver>[\w.]+)\s*:)?(?P<body>.*)\}")
+_WHOLE = re.compile(r"\$\{\s*+(?:(?P<resolver>[\w.]+)\s*:)?(?P<body>.*)\}")
 _MISSING = object()
 _MAX_STEPS = 100
 
@@ -45,9 +45,9 @@ class _Resolver:
         index = len(scope) - dots if dots else 0
         value, scope = scope[index], scope[:index]
         for part in re.findall(r"[^.\[\]]+", key):
-            if part not in children(value):
+            if not (node := child(value, part)):
                 return UNKNOWN if value is UNKNOWN else _MISSING, scope
-            value, scope = self.follow(children(value)[part].value, (*scope, value))
+            value, scope = self.follow(node.value, (*scope, value))
         return value, scope
 
     def _call(self, resolver: str, arguments: str, scope: Scope) -> object:

@@ -15,14 +15,16 @@ _FORMS = [
         # {"flag": value}, {flag: value}, or a line of YAML
         rf"""(?:^[ \t]*|(?<!\$)[{{,]\s*)\\*["']?(?:\w+\.)*{_FLAG}\\*["']?\s*:\s*{_VALUE}""",
         # +a.flag=value, but not Hydra's deletion, ~a.flag=value
-        rf"""^[ \t]*(?!~)\S*?{_FLAG}["'\]]*[ \t]*=(?!=)[ \t]*{_VALUE}(?=[ \t]*(?:$|[,}}]))""",
+        rf"""^[ \t]*(?!~)(?>\S*?{_FLAG}["'\]]*[ \t]*=(?!=))[ \t]*{_VALUE}(?=[ \t]*(?:$|[,}}]))""",
         # --a.flag value
         rf"^--[\w.-]*{_FLAG}(?:$| (?!-){_VALUE}| -)",
     )
 ]
 _DATA = re.compile(r"""\s*(?:\S*=)?['"]?[{\[]""")
 _COMMAND = re.compile(r"\.(?:py|sh)\b|\bpython|(?:^|\s)(?:--|\+)\w|\w\.\w+=|^\w+=\S+\s+\w+=")
-_JINJA_OR_COMMENT = re.compile(r"""\{%.*?%\}|("(?:\\.|[^"\\\n])*")|(?<!\S)#[^\n]*""", re.DOTALL)
+_JINJA_OR_COMMENT = re.compile(
+    r"""\{%(?:(?!\{%).)*?%\}|(?<!\\)("(?:\\.|[^"\\\n])*")|(?<!\S)#[^\n]*""", re.DOTALL
+)
 _AWAITS_VALUE = re.compile(rf"{_FLAG}\]?:?$")
 
 

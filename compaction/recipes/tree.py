@@ -13,7 +13,16 @@ from compaction.recipes.source import STAMPED, UNKNOWN, unstamp
 SUFFIXES = {".yaml", ".yml", ".json", ".toml"}
 # PyYAML raises KeyError for a `!!bool` that is not one.
 UNREADABLE = (OSError, ValueError, KeyError, RecursionError, yaml.YAMLError)
-_JSON_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|(?://|#)[^\n]*|/\*.*?\*/', re.DOTALL)
+# The group is what stays: a string, or all that follows a quote or comment which never ends.
+_JSON_STRING_OR_COMMENT = re.compile(
+    r'(?://|#)[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\])*"|".*|/\*.*)', re.DOTALL
+)
+# tomllib takes time and memory by the square of a key's parts.
+_DEEP_TOML_KEY = re.compile(
+    r"""(?:^[ \t\[]*+|[{,][ \t]*+)"""
+    r"""(?:(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){200}""",
+    re.MULTILINE,
+)
 _CORE = "tag:yaml.org,2002:"
 
 
@@ -32,6 +41,8 @@ Tree = dict[str, Node]
 def parse(text: str, path: Path) -> list[object]:
     """One value for each document in the file."""
     if path.suffix.lower() == ".toml":
+        if _DEEP_TOML_KEY.search(text):
+            raise ValueError("a key has more than 200 parts")
         return [_from_data(tomllib.loads(text), path)]
     if path.suffix.lower() == ".json":
         bare = _JSON_STRING_OR_COMMENT.sub(lambda m: m[1] or "\n" * m[0].count("\n"), text)
@@ -43,6 +54,13 @@ def children(value: object) -> Tree:
     if isinstance(value, list):
         return {str(index): node for index, node in enumerate(value)}
     return value if isinstance(value, dict) else {}
+
+
+def child(value: object, key: str) -> Node | None:
+    """Like `children(value).get(key)`, without going through a list."""
+    if isinstance(value, list):
+        return value[int(key)] if key.isdecimal() and int(key) < len(value) else None
+    return children(value).get(key)
 
 
 def _entry(key: str, value: object, path: Path) -> tuple[str, Node]:
@@ -71,8 +89,8 @@ def _from_yaml(node: yaml.Node, path: Path, built: dict[yaml.Node, object]) -> o
         return items
     tree: Tree = {}
     built[node] = tree
-    for key, child in node.value:
-        value = _from_yaml(child, path, built)
+    for key, written in node.value:
+        value = _from_yaml(written, path, built)
         if key.tag == f"{_CORE}merge":
             for base in [item.value for item in value] if isinstance(value, list) else [value]:
                 tree.update({k: v for k, v in children(base).items() if k not in tree})
@@ -84,6 +102,7 @@ def _from_yaml(node: yaml.Node, path: Path, built: dict[yaml.Node, object]) -> o
 
 def _scalar(node: yaml.ScalarNode) -> object:
     kind = node.tag.removeprefix(_CORE)
-    if kind in {"bool", "int", "float", "null"}:
+    # PyYAML reads `1:1:1:...` as a number in base 60, in quadratic time.
+    if kind in {"bool", "int", "float", "null"} and len(node.value) < 300:
         return yaml.constructor.SafeConstructor().construct_object(node)
     return node.value if kind == "str" or STAMPED.search(node.value) else UNKNOWN
