@@ -11,17 +11,19 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import workload
-from benchmarks.measure import instant_engine, scratch, serve, table
+from benchmarks.measure import instant_engine, scratch, serve, table, tell
 from compaction import AsyncClient
 from compaction.core.limits import DEFAULTS
 from tests.support.stack import user
 
 AT_ONCE, ENGINE_SECONDS, MB = 64, 10, 10**6
+WATCHED = "benchmarks.watched"
 
 
-def peak_bytes(process):
+def peaks(process):
+    """Its most bytes so far, and the longest hold of its event loop since the last look."""
     status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024, tell(process, None)
 
 
 async def start(client, count, messages):
@@ -51,28 +53,29 @@ async def measure(folder, arguments):
     (config := folder / "config.yaml").write_text(f"limits: {{cache_bytes: {arguments.cache}}}")
     with (
         instant_engine(model) as engine,
-        serve(model, engine, folder / "bench.db", "--config", config) as process,
+        serve(model, engine, folder / "bench.db", "--config", config, module=WATCHED) as process,
     ):
         async with AsyncClient(process.address) as client:
-            yield "at the start", peak_bytes(process)
+            yield "at the start", peaks(process)
             await start(client, arguments.open, workload.TASK)
-            yield f"{arguments.open:,} open rollouts, each with a call", peak_bytes(process)
+            yield f"{arguments.open:,} open rollouts, each with a call", peaks(process)
             long = await start(client, arguments.long, long_history(model))
             tokens = long[0].last_reply.usage.prompt_tokens
-            yield f"and {arguments.long:,} at {tokens:,} tokens", peak_bytes(process)
+            yield f"and {arguments.long:,} at {tokens:,} tokens", peaks(process)
             engine.script(workload.reply_ids(model), seconds=ENGINE_SECONDS)
             await asyncio.gather(*(rollout.generate([user("Go on.")]) for rollout in long))
-            yield "and those all calling at once", peak_bytes(process)
+            yield "and those all calling at once", peaks(process)
 
 
 async def main(arguments):
+    bound = arguments.cache + 1000 * MB
     with scratch() as folder:
         rows = [
-            [what, f"{peak / MB:,.0f}", f"{peak / (arguments.cache + 1000 * MB):.2f}"]
-            async for what, peak in measure(folder, arguments)
+            [what, f"{peak / MB:,.0f}", f"{peak / bound:.2f}", f"{hold:,.0f}"]
+            async for what, (peak, hold) in measure(folder, arguments)
         ]
     title = f"Peak memory, with a cache of {arguments.cache / MB:,.0f} MB"
-    table(title, ["", "MB", "/ (cache + 1 GB)"], rows)
+    table(title, ["", "MB", "/ (cache + 1 GB)", "the loop's longest hold, ms"], rows)
 
 
 if __name__ == "__main__":

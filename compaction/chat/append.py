@@ -41,9 +41,10 @@ class Appender:
 
     def after(self, history: Entries, ending: str | None, new: Entries) -> str:
         """What follows the reply that ends `history`. `ending` is its last token, if a marker."""
-        dialect, reply = self._dialect, history[-1].message
-        if not reply.tool_calls and history[-1].written.attempts:
-            reply = pb.Message(tool_calls=history[-1].written.attempts)
+        dialect, last = self._dialect, history[-1]
+        reply = last.message
+        if not reply.tool_calls and last.written.attempts:
+            reply = pb.Message(tool_calls=last.written.attempts)
         system, shape = self._system(history), stand_in(dialect, reply)
         turns = turns_of(dialect, new)
         roles = {one["role"] for one in turns}

@@ -11,8 +11,9 @@ from compaction.chat.parser import Schemas
 from compaction.chat.repeats import repeat_key, shows_no_id
 from compaction.chat.template import Variables
 from compaction.chat.tokenizer import Tokenizer
-from compaction.core.context import History, Placed
+from compaction.core.context import Placed
 from compaction.core.errors import TemplateRefusedError
+from compaction.core.history import History
 from compaction.core.tokens import WIDTH, pack, unpack
 
 
@@ -46,7 +47,7 @@ class Chat:
         chat._placeholder, chat._expansions = placeholder, expansions
         return chat
 
-    def encode(self, history: History, entries: History) -> Encoded:
+    def encode(self, history: Entries, entries: History) -> Encoded:
         encoded = self._encode(history, entries)
         shown = [entry.message for entry in entries if entry.message.images]
         return self._expanded(encoded, shown) if shown else encoded
@@ -69,18 +70,18 @@ class Chat:
             done = at + 1
         return encoded._replace(ids=ids + encoded.ids[done:], images=tuple(images))
 
-    def _encode(self, history: History, entries: History) -> Encoded:
+    def _encode(self, history: Entries, entries: History) -> Encoded:
         """The ids that take a prompt from `history` through `entries` to the next reply.
 
         `history` is empty or ends in a sampled reply. Sampled replies among `entries` keep their
         own ids, so the same code appends a turn and rebuilds a prompt after a compaction.
         """
         last = unpack(history[-1].token_ids[-WIDTH:])[0] if history else None
-        cut = bool(history) and history[-1].cut
         if entries and not any(map(_is_kept, entries)):  # The usual call copies no history.
             return self._asked(history, last, entries, [])
         ids: list[int] = []
         done, pending = list(history), list[pb.Entry]()
+        cut = bool(done) and done[-1].cut
         repeats: Repeats = {}
         for entry in entries:
             written = _is_kept(entry) and self._through_reply(done, last, pending, entry, repeats)

@@ -15,7 +15,7 @@ from compaction import Call, Client
 from compaction import v1 as pb
 from compaction.chat.files import read_model
 from compaction.chat.model import ChatModel
-from compaction.core.context import entries_of
+from compaction.core.history import entries_of
 from compaction.embedded import serving_in_thread
 from compaction.engines.local import load_model, teacher_force
 from compaction.show.terminal import trace_panel

@@ -7,12 +7,11 @@ import msgspec
 
 from compaction import v1 as pb
 from compaction.core.copies import copied
+from compaction.core.history import PackedHistory, entries_of
 from compaction.core.tokens import WIDTH, Prompt, unpack
 
-History = tuple[pb.Entry, ...]
-
-# What a message costs in memory beyond its bytes: a Python wrapper and a protobuf arena.
-_ENTRY_OVERHEAD = 1024
+# What a message costs in memory beyond its bytes, and what a context does.
+_ENTRY_OVERHEAD, _OVERHEAD = 64, 2048
 
 
 class Placed(NamedTuple):
@@ -31,11 +30,11 @@ class Placed(NamedTuple):
         return self._replace(start=self.start + by)
 
 
-class Context(msgspec.Struct, frozen=True):
+class Context(msgspec.Struct, frozen=True, gc=False):
     """Immutable, and a pure function of the stored calls. The default precedes a first call."""
 
     tokens: Prompt = msgspec.field(default_factory=Prompt)
-    history: History = ()
+    history: PackedHistory = msgspec.field(default_factory=PackedHistory)
     images: tuple[Placed, ...] = ()
     tools_json: str | None = None
     raw: bool = False
@@ -59,16 +58,11 @@ class Context(msgspec.Struct, frozen=True):
         base = Context() if holds_whole_prompt(call) else self
         if tokens is None:
             tokens = base.tokens.extend(unpack(call.added_token_ids + call.reply.token_ids))
-        if record.HasField("history"):
-            history, tools_json = tuple(record.history.entries), tools_of(record.history)
-        else:
-            history = self.history + entries_of(call.messages, task=not call.parent_call_id)
-            tools_json = self.tools_json
         return Context(
             tokens=tokens,
-            history=() if record.raw else _with_reply(history, record),
+            history=_history_after(self.history, record),
             images=base.images + _added_images(call),
-            tools_json=tools_json,
+            tools_json=tools_of(record.history) if record.HasField("history") else self.tools_json,
             raw=record.raw,
             conversation_id=call.conversation_id,
             conversation_name=call.conversation_name,
@@ -78,15 +72,11 @@ class Context(msgspec.Struct, frozen=True):
 
     @property
     def memory_bytes(self) -> int:
-        return 2 * self.stored_bytes + _ENTRY_OVERHEAD * (len(self.history) + 1)
+        return 2 * self.stored_bytes + _ENTRY_OVERHEAD * len(self.history) + _OVERHEAD
 
 
 def holds_whole_prompt(call: pb.Call) -> bool:
     return len(call.added_token_ids) == call.usage.prompt_tokens * WIDTH
-
-
-def entries_of(messages: Sequence[pb.Message], *, task: bool = False) -> History:
-    return tuple(pb.Entry(message=message, task=task) for message in messages)
 
 
 def tools_of(holder: pb.History | pb.Call | pb.CompactAndGenerateRequest) -> str | None:
@@ -105,10 +95,17 @@ def reply_entry(record: pb.CallRecord, begun: bytes = b"") -> pb.Entry:
     return entry
 
 
-def _with_reply(history: History, record: pb.CallRecord) -> History:
-    if record.goes_on:
-        return (*history[:-1], reply_entry(record, history[-1].token_ids))
-    return (*history, reply_entry(record))
+def _history_after(history: PackedHistory, record: pb.CallRecord) -> PackedHistory:
+    if record.raw:
+        return PackedHistory()
+    if record.HasField("history"):
+        history, new = PackedHistory(), tuple(record.history.entries)
+    else:
+        new = entries_of(record.call.messages, task=not record.call.parent_call_id)
+    if not record.goes_on:
+        return history.then([*new, reply_entry(record)])
+    history = history.then(new)
+    return history.then([reply_entry(record, history[-1].token_ids)], kept=-1)
 
 
 def _added_images(call: pb.Call) -> tuple[Placed, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from compaction import v1 as pb
 from compaction.core.content import around_images
-from compaction.core.context import History
+from compaction.core.history import History
 
 _LISTED, _PREVIEW = 200, 120
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from compaction import v1 as pb
 from compaction.core.content import around_images
-from compaction.core.context import History
 from compaction.core.copies import copied
+from compaction.core.history import History
 
 SYSTEM_ROLES = ("system", "developer")
 RESULT_TAGS = ("<tool_response>", "</tool_response>")

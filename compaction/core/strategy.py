@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from compaction import v1 as pb
-from compaction.core.context import Context, History
+from compaction.core.context import Context
 from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError
+from compaction.core.history import History
 from compaction.core.presets import PRESETS
 
 STEP_NAMES = [name for name in pb.Step.DESCRIPTOR.fields_by_name if name != "custom"]

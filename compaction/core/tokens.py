@@ -25,7 +25,7 @@ def unpack(packed: bytes) -> tuple[int, ...]:
     return struct.unpack(f"<{len(packed) // WIDTH}i", packed)
 
 
-class Prompt(msgspec.Struct, frozen=True):
+class Prompt(msgspec.Struct, frozen=True, gc=False):
     """Ids as the comma-separated text that an engine is sent, so each is encoded only once.
 
     A prompt shares its chunks with the one it extends: extending costs only what is added.

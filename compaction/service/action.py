@@ -8,9 +8,10 @@ from typing import NamedTuple
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core import transcript
-from compaction.core.context import Context, entries_of, tools_of
+from compaction.core.context import Context, tools_of
 from compaction.core.copies import copied
 from compaction.core.errors import InvalidRequestError
+from compaction.core.history import entries_of
 from compaction.core.tokens import unpack
 from compaction.service import checks, images, prompts
 from compaction.service.compactor import Compactor

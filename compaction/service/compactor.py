@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core import strategy as strategies
-from compaction.core.context import Context, entries_of
+from compaction.core.context import Context
 from compaction.core.errors import ContextOverflowError, InvalidRequestError
+from compaction.core.history import entries_of
 from compaction.core.presets import PRESETS
 from compaction.service import custom_steps
 from compaction.service.generation import Generator, Parts

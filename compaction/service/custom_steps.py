@@ -13,8 +13,8 @@ from typing import Any
 
 from compaction import messages
 from compaction import v1 as pb
-from compaction.core.context import History
 from compaction.core.errors import InvalidRequestError, StepFailedError
+from compaction.core.history import History
 from compaction.core.limits import Limits
 from compaction.core.steps import as_task, task_span
 from compaction.core.strategy import STEP_NAMES

@@ -57,7 +57,7 @@ class Match:
         )
         if not self.replaces:
             return prompts.diverged(chat, parent, messages, entries, self.boundary)
-        kept = parent.history if self.known else ()
+        kept = parent.history[:] if self.known else ()
         return prompts.replaced(chat, parent, messages, kept + entries, self.boundary)
 
     def record(self, db: Connection, row: Row, number: int, sent: pb.Reply) -> None:

@@ -5,8 +5,9 @@ from msgspec.structs import replace
 from compaction import v1 as pb
 from compaction.chat.chat import Chat
 from compaction.core import removals, steps
-from compaction.core.context import Context, History, entries_of
+from compaction.core.context import Context
 from compaction.core.copies import copied
+from compaction.core.history import History, entries_of
 from compaction.core.limits import Limits
 from compaction.service import custom_steps, prompts
 from compaction.service.prompts import Draft
@@ -19,7 +20,7 @@ class Pass:
         self, chat: Chat, parent: Context, plain: Draft, trigger: str, limits: Limits
     ) -> None:
         self._chat, self._plain, self._limits = chat, plain, limits
-        self._seen, self._new = parent.history, entries_of(plain.messages)
+        self._seen, self._new = parent.history[:], entries_of(plain.messages)
         if plain.history is not None:  # Some of the new messages are known replies.
             self._new = plain.history[len(parent.history) :]
         if plain.added.goes_on:  # The reply is still being written.

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from compaction import v1 as pb
 from compaction.chat.chat import Chat, Encoded
-from compaction.core.context import Context, History, Placed, entries_of
+from compaction.core.context import Context, Placed
+from compaction.core.history import History, entries_of
 from compaction.core.steps import as_task, task_span
 from compaction.core.tokens import Prompt
 
@@ -45,13 +46,13 @@ def append_ids(parent: Context, ids: Sequence[int]) -> Draft:
 
 def rewrite(chat: Chat, parent: Context, messages: Sequence[pb.Message]) -> Draft:
     """A message that the history already holds keeps its entry, and so its sampled ids."""
-    shared = 0
-    for entry, message in zip(parent.history, messages, strict=False):
+    seen, shared = parent.history[:], 0
+    for entry, message in zip(seen, messages, strict=False):
         if entry.message != message:
             break
         shared += 1
-    known = {entry.message.SerializeToString(): entry for entry in parent.history[shared:]}
-    history = parent.history[:shared] + tuple(
+    known = {entry.message.SerializeToString(): entry for entry in seen[shared:]}
+    history = seen[:shared] + tuple(
         known.get(message.SerializeToString(), pb.Entry(message=message))
         for message in messages[shared:]
     )
@@ -83,7 +84,7 @@ def diverged(
     added = chat.encode(parent.history, entries)
     prompt = parent.tokens.extend(added.ids)
     boundary.tokens_before, boundary.tokens_after = parent.tokens.length, prompt.length
-    history = parent.history + entries if any(entry.token_ids for entry in entries) else None
+    history = parent.history[:] + entries if any(entry.token_ids for entry in entries) else None
     return Draft(prompt, added, messages, history, boundary)
 
 
