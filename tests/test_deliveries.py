@@ -13,7 +13,7 @@ from compaction.core.errors import UnavailableError
 from compaction.store import calls as stored_calls
 from tests.support.agents import AGENTS, OpenAIAgent, finished, said, shape
 from tests.support.engine import Say
-from tests.support.stack import wait_until
+from tests.support.stack import free_port, scrape, wait_until
 
 both = pytest.mark.parametrize("kind", AGENTS)
 
@@ -55,10 +55,13 @@ def commit_unseen(served, agent, slow, before):
 
 @both
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_sdks_retry_joins_the_generation(served, kind, stream):
+def test_an_sdks_retry_joins_the_generation(start, threads, kind, stream):
+    served = start(http_port=0, metrics_port=(port := free_port()))
     agent = started(served, kind, stream=stream, max_retries=8, timeout=0.2)
-    threading.Timer(0.5, served.engine.held(said("Slow.")).hold.set).start()
-    assert agent.step().text == "Slow."
+    slow, asking = served.engine.held(said("Slow.")), threads.submit(agent.step)
+    wait_until(lambda: scrape(port)["retries_total"] or asking.done())
+    slow.hold.set()
+    assert asking.result().text == "Slow."
     assert shape(finished(served, agent.rollout)) == [(None, 2)]
     assert len(served.engine.log) == 2
 
@@ -222,15 +225,31 @@ def test_a_reply_whose_loss_is_not_recorded_yet_can_be_collected(served, outage)
     assert shape(finished(served, agent.rollout)) == [(None, 2)]
 
 
+def test_moving_on_from_a_reply_whose_loss_is_not_recorded_yet_is_no_rewrite(
+    start, outage, monkeypatch, caplog
+):
+    monkeypatch.setattr("compaction.service.deliveries._AGAIN_SECONDS", 600)
+    stack = start(http_port=0)
+    agent = started(stack)
+    abandon(stack, agent)
+    wait_until(lambda: "Cannot record yet" in caplog.text)
+    outage.clear()
+    agent.tell("That timed out.")
+    agent.step()
+
+    assert shape(finished(stack, agent.rollout)) == [(None, 1), ("branch", 1)]
+
+
 def test_a_call_that_waits_its_turn_is_refused_when_its_rollout_finishes(start, threads):
-    stack = start(http_port=0, limits={"calls_in_flight": 1})
+    stack = start(http_port=0, metrics_port=(port := free_port()), limits={"calls_in_flight": 1})
     first, waiting, last = (OpenAIAgent(stack.client.start_rollout()) for _ in range(3))
     slow = stack.engine.held(said("Slow."))
     running = threads.submit(first.step)
     assert slow.started.wait(30)
     refused = threads.submit(waiting.step)
-    waiting.sdk.models.list()
+    wait_until(lambda: scrape(port)["calls_in_flight"] == 2)
     queued = threads.submit(last.step)
+    wait_until(lambda: scrape(port)["calls_in_flight"] == 3)
     assert shape(finished(stack, waiting.rollout)) == [(None, 0)]
     assert refused.exception(30).code == "rollout_finished"
     slow.hold.set()

@@ -95,7 +95,7 @@ class Deliveries:
             self._unrecorded.pop(delivery.key, None)
 
     async def settle(self, rollout_id: str) -> None:
-        """A rollout must not finish before the store knows which of its replies were lost."""
+        """The store must know of lost replies before a history is matched, or a rollout ends."""
         for delivery in [d for d in self._unrecorded.values() if d.row.rollout_id == rollout_id]:
             await self._record_loss(delivery)
 

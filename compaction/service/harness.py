@@ -158,6 +158,7 @@ class Harnesses:
         return request, OverHttp(found, _overridden(ask, settings.sampling), files)
 
     async def _match(self, row: Row, asked: Asked) -> matcher.Match:
+        await self.deliveries.settle(row.rollout_id)
         found = await self._parts.db.peek(matcher.match_append, row, asked)
         return found or await self._parts.db.read(matcher.match, row, asked)
 
