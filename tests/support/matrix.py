@@ -7,7 +7,10 @@ a render of the whole history by transformers, which the service never makes.
 import json
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from os.path import commonprefix
+from types import SimpleNamespace
+from unittest.mock import patch
 
 from compaction import TemplateRefusedError
 from compaction import v1 as pb
@@ -83,8 +86,13 @@ class Player:
             chat_template_kwargs=self.options,
             sampling={"stop_token_ids": [self.model.id(FOREIGN)]},
         )
+        # The rollout's own time. transformers would write the local one, as it is at each render.
+        clock = SimpleNamespace(
+            now=lambda: datetime.fromtimestamp(self.rollout.settings.clock, UTC)
+        )
         try:
-            self._play(rounds, step)
+            with patch("transformers.utils.chat_template_utils.datetime", clock):
+                self._play(rounds, step)
         except UnsupportedError:
             return UNSUPPORTED
         except TemplateRefusedError:
