@@ -157,7 +157,7 @@ def test_the_server_does_not_start_if_its_own_sampling_needs_another_mode(start)
 
 
 def test_an_engine_that_comes_back_in_another_mode_is_noticed(start):
-    stack = start()
+    stack = start(engine={"port": free_port()})
     rollout = stack.client.start_rollout(sampling={"temperature": 0.7})
     rollout.generate([user("U")])
     stack.engine.close()
@@ -202,7 +202,7 @@ def test_a_rollout_stays_on_one_of_several_engines(models, tmp_path):
         ScriptedEngine(model) as b,
         running(model, a, tmp_path / "a.db", engines=[a.url, f"{b.url}/v1"]) as stack,
     ):
-        for number in range(10):
+        for number in range(30):  # Their homes depend on the ports, so a few could share one.
             rollout = stack.client.start_rollout(f"r{number}")
             rollout.generate([user(f"U{number}")])
             rollout.generate([user("V")])

@@ -4,7 +4,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from urllib.request import urlopen
 
@@ -17,6 +17,9 @@ from compaction.embedded import serving_in_thread
 from compaction.v1.service_pb2_grpc import CompactionServiceStub
 from tests.support.engine import ScriptedEngine
 from tests.support.models import Model
+
+# Above Ray's, and below those that Linux gives to whoever asks for any port.
+_PORTS, _claims = iter(range(20_000, 2**15)), []
 
 
 def tool(name, **properties):
@@ -92,8 +95,17 @@ def serve_process(*arguments, env=None):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free until it is used, and while its server restarts.
+
+    Its UDP twin is held for as long as this process lives, which keeps other test processes off it.
+    """
+    _claims.append(claim := socket.socket(type=socket.SOCK_DGRAM))
+    for port in _PORTS:
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            claim.bind(("127.0.0.1", port))
+            return port
+    raise OSError("No port is free.")
 
 
 def scrape(port):
