@@ -1,3 +1,4 @@
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -25,6 +26,12 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--postgres"):
         items[:] = [item for item in items if "new_store" in item.fixturenames]
+
+
+def pytest_collection_finish():
+    # As in `compaction serve`. Or each full collection walks torch and transformers, and stalls
+    # the servers in this process for long enough to overrun a test's timeouts.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
