@@ -53,8 +53,11 @@ def test_asking_again_after_a_cancelled_generate_joins_it(qwen):
     async def job():
         async with AsyncClient(qwen.address) as client:
             rollout = await client.start_rollout()
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(rollout.generate([user("U")]), 1)
+            first = asyncio.create_task(rollout.generate([user("U")]))
+            assert await asyncio.to_thread(slow.started.wait, 30)
+            first.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await first
             slow.hold.set()
             return await rollout.generate([user("U")])
 

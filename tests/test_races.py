@@ -23,12 +23,23 @@ def request(rollout, call_id="c", content="U"):
     )
 
 
+def time_out(held, send, *arguments):
+    """Sends a call with a short timeout, until it has reached the engine, where `held` waits."""
+
+    def reached():
+        with pytest.raises((RequestTimeoutError, grpc.RpcError)) as failure:
+            send(*arguments, timeout=0.2)
+        assert failure.type is RequestTimeoutError or "Deadline" in failure.value.details()
+        return held.started.is_set()
+
+    wait_until(reached)
+
+
 def test_a_generation_outlives_a_timeout_and_the_retry_joins_it(qwen):
     slow = qwen.engine.held()
     rollout = qwen.client.start_rollout()
     for _ in range(2):
-        with pytest.raises(RequestTimeoutError):
-            rollout.generate([user("U")], timeout=1)
+        time_out(slow, rollout.generate, [user("U")])
     slow.hold.set()
 
     assert rollout.generate([user("U")]).content == "Slow."
@@ -111,8 +122,7 @@ def test_the_same_start_again_is_a_retry(qwen, request_id):
 
 def lose_a_reply(stack, rollout):
     slow, before = stack.engine.held("LOST<|im_end|>"), stack.client.get_rollout(rollout.rollout_id)
-    with pytest.raises(RequestTimeoutError):
-        rollout.generate([user("Lost")], timeout=1)
+    time_out(slow, rollout.generate, [user("Lost")])
     slow.hold.set()
     wait_until(lambda: stack.client.get_rollout(rollout.rollout_id).call_count > before.call_count)
 
@@ -228,8 +238,7 @@ def test_a_dead_workers_generation_is_never_trained_even_after_a_second_resume(q
     dead.generate([user("U")])
     dead.conversation("helper").generate([user("H")])
     slow = qwen.engine.held("LOST<|im_end|>")
-    with pytest.raises(RequestTimeoutError):
-        dead.conversation("helper").generate([user("V")], timeout=1)
+    time_out(slow, dead.conversation("helper").generate, [user("V")])
     second = qwen.client.resume_rollout(dead.rollout_id)
     slow.hold.set()
     wait_until(lambda: qwen.client.get_rollout(dead.rollout_id).call_count == 3)

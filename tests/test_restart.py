@@ -5,11 +5,13 @@ import sqlite3
 import threading
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from compaction import Client, InvalidRequestError, SettingsMismatchError, StoreFailedError
+from compaction.client.replicas import Replicas
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.models import TEMPLATE_FILES
 from tests.support.stack import free_port, running, serve_process, user, wait_until
@@ -134,13 +136,24 @@ def test_a_newer_or_foreign_database_is_refused_untouched(engine, tmp_path, scri
     assert (tmp_path / "a.db").read_bytes() == before
 
 
-def test_an_idle_follower_gets_its_whole_patience_for_each_outage(serve, threads):
-    with serve() as first, Client(first.address, retry_seconds=8) as client:
+def test_an_idle_follower_gets_its_whole_patience_for_each_outage(serve, threads, monkeypatch):
+    patience, skipped, streams, call = 60, [], [], Replicas.call
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
+    monkeypatch.setattr("compaction.client.transport.time", clock)
+    monkeypatch.setattr(Replicas, "call", lambda *a: streams.append(one := call(*a)) or one)
+
+    def idle_and_kill(process):
+        wait_until(lambda: streams and streams[-1].initial_metadata())
+        streams.clear()
+        skipped.append(patience)
+        process.kill()
+        process.wait()
+
+    with serve() as first, Client(first.address, retry_seconds=patience) as client:
         follower = threads.submit(lambda: next(client.list_traces(follow=True)))
-        first.kill()
-        first.wait()
-        with serve():
-            time.sleep(8)
+        idle_and_kill(first)
+        with serve() as second:
+            idle_and_kill(second)
         with serve():
             client.start_rollout("r").finish()
             assert follower.result().rollout_id == "r"

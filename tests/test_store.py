@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import threading
 
 import pytest
 
@@ -46,14 +47,18 @@ def test_writes_share_commits_and_one_that_fails_takes_only_itself_back(tmp_path
 
     async def job(db):
         await db.write(lambda connection: connection.set_trace_callback(statements.append))
+        queued = threading.Event()
         writes = [db.write(start, f"r{n}") if n != 50 else db.write(fail) for n in range(100)]
-        results = await asyncio.gather(*writes, return_exceptions=True)
+        # The writer is kept busy, or it could keep up with them one by one.
+        done = asyncio.gather(db.write(lambda _: queued.wait()), *writes, return_exceptions=True)
+        asyncio.get_running_loop().call_soon(queued.set)
+        _, *results = await done
         return results, await db.read(rollouts.page, "", 0, 1000)
 
     results, page = with_database(tmp_path, job)
     assert isinstance(results[50], KeyError)
     assert [r.rollout_id for r in page.rollouts] == [f"r{n}" for n in range(100) if n != 50]
-    assert statements.count("COMMIT") < 50
+    assert statements.count("COMMIT") <= 4
 
 
 @pytest.mark.parametrize("called", [False, True])

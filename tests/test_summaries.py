@@ -10,12 +10,12 @@ from compaction import (
     ContextOverflowError,
     EngineFailedError,
     InvalidRequestError,
-    RequestTimeoutError,
     StepFailedError,
     UnavailableError,
 )
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.stack import TOOLS, result, serve_process, system, user, wait_until
+from tests.test_races import time_out
 
 CALL = '<tool_call>\n{"name": "read", "arguments": {"path": "a"}}\n</tool_call><|im_end|>'
 SUMMARY = "<think>\nPRIVATE\n</think>\n\nS1<|im_end|>"
@@ -141,8 +141,7 @@ def test_a_kill_between_summary_and_action_leaves_no_summary(models, tmp_path, t
 def test_a_summary_whose_action_never_arrived_is_not_trained_or_resumed_from(qwen):
     rollout = two_calls(qwen.client, qwen.engine)
     action = qwen.engine.say(SUMMARY, Say(hold=threading.Event()))
-    with pytest.raises(RequestTimeoutError):
-        rollout.generate([result("T1")], timeout=1.5)
+    time_out(action, rollout.generate, [result("T1")])
     rollout = qwen.client.resume_rollout(rollout.rollout_id)
     action.hold.set()
     wait_until(lambda: qwen.client.get_rollout(rollout.rollout_id).call_count == 4)

@@ -28,7 +28,7 @@ from tests.support.engine import ScriptedEngine
 from tests.support.postgres import connect
 from tests.support.replicas import Proxy, two_replicas
 from tests.support.stack import running, user, wait_until
-from tests.test_races import lose_a_reply, request
+from tests.test_races import lose_a_reply, request, time_out
 
 ROLLOUTS = "SELECT 1 FROM rollouts FOR UPDATE"
 COUNTER = "SELECT 1 FROM counters FOR UPDATE"
@@ -61,8 +61,7 @@ def test_a_generation_outlives_a_timeout_and_either_replica_gives_its_reply(pair
     a, b, _ = pair
     slow, call = a.engine.held(), request(a.client.start_rollout("r"))
     for _ in range(2):
-        with pytest.raises(grpc.RpcError, match="Deadline"):
-            a.stub.CompactAndGenerate(call, timeout=1)
+        time_out(slow, a.stub.CompactAndGenerate, call)
     slow.hold.set()
     wait_until(lambda: b.client.get_rollout("r").call_count)
 
@@ -170,8 +169,7 @@ def test_a_reply_that_never_reached_the_agent_is_not_trained(pair):
 def test_a_late_commit_on_one_replica_is_not_resumed_from_once_given_up_on_the_other(pair):
     a, b, _ = pair
     slow, call = a.engine.held("LOST<|im_end|>"), request(a.client.start_rollout("r"))
-    with pytest.raises(grpc.RpcError, match="Deadline"):
-        a.stub.CompactAndGenerate(call, timeout=1)
+    time_out(slow, a.stub.CompactAndGenerate, call)
     call.call_id, call.lost_call_ids[:] = "d", ["c"]
     b.stub.CompactAndGenerate(call)
     slow.hold.set()
@@ -265,11 +263,12 @@ def test_a_stream_that_breaks_inside_a_group_goes_on_at_the_other_replica(pair):
 
 
 def test_idle_rollouts_and_groups_close_once_but_not_one_that_generates(engine, postgres, threads):
-    with two_replicas(engine, postgres.database(), limits={"idle_seconds": 2}) as (a, b, _):
+    # A replica has a quarter of the idle time, at the least, to vouch for "busy".
+    with two_replicas(engine, postgres.database(), limits={"idle_seconds": 8}) as (a, b, _):
         slow = a.engine.held()
         busy = threads.submit(a.client.start_rollout("busy").generate, [user("U")])
         assert slow.started.wait(10)
-        time.sleep(1)  # By the time that "dead" goes, both replicas have passed "busy" over.
+        time.sleep(4)  # By the time that "dead" goes, both replicas have passed "busy" over.
         dead = b.client.start_rollout("dead", group_id="g", group_size=3)
         a.client.start_rollout("done", group_id="g", group_size=3).finish(1.0)
 

@@ -66,8 +66,11 @@ class Proxy(socketserver.ThreadingTCPServer):
         for client in self._clients:
             _hang_up(client)
 
+    def process_request(self, client, address):
+        self._clients.append(client)  # Before it has a thread, so that `close` misses none.
+        super().process_request(client, address)
+
     def finish_request(self, client, _):
-        self._clients.append(client)
         with socket.create_connection(("127.0.0.1", self._target)) as server:
             threading.Thread(target=self._copy, args=(client, server, False), daemon=True).start()
             self._copy(server, client, True)
