@@ -1,11 +1,9 @@
 """Dynamo's real frontend and vLLM worker, on the CPU."""
 
 import os
-import random
 import signal
-import socket
 import subprocess
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 from huggingface_hub import snapshot_download
 
@@ -37,14 +35,6 @@ main()
 HOSTS = ["DYN_TCP_RPC", "DYN_TCP_RESPONSE_STREAM", "DYN_EVENT_PLANE", "DYN_SYSTEM"]
 
 
-def low_port():
-    """Dynamo reads the port of a worker's controls as a signed 16-bit number."""
-    while True:
-        address = ("127.0.0.1", random.randrange(20_000, 2**15))
-        with suppress(OSError), socket.create_server(address):
-            return address[1]
-
-
 @contextmanager
 def dynamo(folder):
     """The URLs of the frontend and of the worker's own controls."""
@@ -54,7 +44,7 @@ def dynamo(folder):
     env |= {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": str(folder), "DYN_EVENT_PLANE": "zmq"}
     env |= {"DYN_VLLM_ENABLE_INFERENCE_V1_GENERATE": "1", "DYN_LOG": "warn"}
     env |= {"PYTHONPATH": str(packages), "HF_HUB_OFFLINE": "1"}
-    port, controls = free_port(), low_port()
+    port, controls = free_port(), free_port()  # It reads the second as a signed 16-bit number.
     frontend = ["-m", "dynamo.frontend", "--http-host=127.0.0.1", f"--http-port={port}"]
     worker = ["-c", WORKER, f"--model={model}", "--served-model-name=smol", "--enable-rl", *ON_CPU]
     with ExitStack() as stack:
