@@ -12,10 +12,12 @@ def test_sampled_replies_are_known_again_when_they_are_echoed(tmp_path):
         Client(address) as client,
     ):
         for kind in AGENTS:
-            rollout = client.start_rollout(sampling={"temperature": 1.5, "max_tokens": 12})
+            # A call's seed comes of the rollout's id and its own, which is random without a key.
+            sampling = {"temperature": 1.5, "max_tokens": 12, "seed": 0}
+            rollout = client.start_rollout(kind.__name__, sampling=sampling)
             agent, usages = kind(rollout, stream=True, tools=[]), []
-            for _ in range(4):
-                usages.append(agent.step().usage)
+            for key in "abcd":
+                usages.append(agent.step(extra_headers={"Idempotency-Key": key}).usage)
                 agent.tell("Go on.")
             rollout.finish(reward=1.0)
             (trace,) = client.get_traces(rollout.rollout_id)
