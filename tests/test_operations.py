@@ -1,5 +1,6 @@
 """Metrics, logs, settings, draining and overload."""
 
+import asyncio
 import json
 import os
 
@@ -9,20 +10,22 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from compaction import Client, EngineFailedError, InvalidRequestError, UnavailableError
 from compaction import v1 as pb
+from compaction.api import server as api
+from compaction.api.access import Access
 from compaction.v1.service_pb2_grpc import CompactionServiceStub
 from tests.support.agents import OpenAIAgent
 from tests.support.engine import Say, ScriptedEngine
 from tests.support.stack import free_port, scrape, serve_process, user, wait_until
+from tests.support.tls import certificate
 
 TOKEN, SECRET = "a-token-of-enough-length", "words-of-a-private-prompt"
 
 
 def refuses(address, rollout):
-    """With a deadline: a request that comes just as gRPC stops can wait out the whole drain."""
     request = pb.GetRolloutRequest(rollout_id=rollout.rollout_id)
     metadata = [("authorization", f"Bearer {TOKEN}")]
-    with grpc.insecure_channel(address) as channel:
-        asked = CompactionServiceStub(channel).GetRollout.future(request, 1, metadata)
+    with grpc.insecure_channel(address, [("grpc.enable_retries", 0)]) as channel:
+        asked = CompactionServiceStub(channel).GetRollout.future(request, None, metadata)
         return asked.code() == grpc.StatusCode.UNAVAILABLE
 
 
@@ -141,3 +144,24 @@ def test_a_process_takes_settings_logs_no_secret_and_drains(models, tmp_path, th
         "Engine" in json.loads(line)["message"] for line in log.splitlines() if line[:1] == "{"
     )
     assert not any(secret in log for secret in (TOKEN, SECRET, rollout.api_key))
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_connection_closes_after_the_stop_so_that_grpc_drops_late_requests(
+    tmp_path, monkeypatch, tls
+):
+    """The race cannot be steered. A stopping server ends when its last connection closes."""
+
+    async def ends_by_itself(sweep_seconds, patience):
+        monkeypatch.setattr(api, "_SWEEP_SECONDS", sweep_seconds)
+        server = grpc.aio.server()
+        address = Access(config).listen(server, 0)
+        await server.start()
+        async with api.stopping(server, address, tls, 600):
+            return not await server.wait_for_termination(patience)
+
+    config = pb.ServerConfig()
+    if tls:
+        config.tls_certificate, config.tls_key = map(str, certificate(tmp_path))
+    assert not asyncio.run(ends_by_itself(600, 0.3))
+    assert asyncio.run(ends_by_itself(0.01, 15))

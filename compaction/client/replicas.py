@@ -27,6 +27,8 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2_000),
     ("grpc.use_local_subchannel_pool", 1),
+    # We try again ourselves. gRPC can spin on a new connection that a stopping server has closed.
+    ("grpc.enable_retries", 0),
     # Where one name has several addresses, clients spread over them.
     ("grpc.service_config", '{"loadBalancingConfig":[{"pick_first":{"shuffleAddressList":true}}]}'),
 ]
