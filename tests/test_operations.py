@@ -12,10 +12,12 @@ from compaction import Client, EngineFailedError, InvalidRequestError, Unavailab
 from compaction import v1 as pb
 from compaction.api import server as api
 from compaction.api.access import Access
+from compaction.service import checks
 from compaction.v1.service_pb2_grpc import CompactionServiceStub
 from tests.support.agents import OpenAIAgent
 from tests.support.engine import Say, ScriptedEngine
-from tests.support.stack import free_port, scrape, serve_process, user, wait_until
+from tests.support.models import Model
+from tests.support.stack import TOOLS, free_port, scrape, serve_process, tool, user, wait_until
 from tests.support.tls import certificate
 
 TOKEN, SECRET = "a-token-of-enough-length", "words-of-a-private-prompt"
@@ -66,6 +68,26 @@ def test_remembered_bodies_count_in_the_cache_and_go_with_their_rollout(start):
     assert 10**6 < scrape(port)["cache_bytes"] < 2 * 10**6
     agent.rollout.finish()
     assert scrape(port)["cache_bytes"] < 10**5
+
+
+def test_rollouts_share_their_tools_and_keep_their_own_clocks(start, models, tmp_path, monkeypatch):
+    source = "{{ strftime_now('%H:%M:%S.%f') }}" + models("qwen3").source
+    stack, loaded, load = start(Model(tmp_path, "qwen3", source=source)), [], checks.load_tools
+    monkeypatch.setattr(checks, "load_tools", lambda *given: loaded.append(given) or load(*given))
+    for tools in (TOOLS, TOOLS, TOOLS[:1]):
+        stack.client.start_rollout(tools=tools).generate([user("U")])
+    first, second, other = map(stack.engine.prompt, range(3))
+    assert len(loaded) == 2
+    assert first[:15] != second[:15]
+    assert first[15:] == second[15:]
+    assert ("weather" in second, "weather" in other) == (True, False)
+
+
+def test_tools_of_finished_rollouts_take_a_small_share_of_the_cache(start):
+    client = start(metrics_port=(port := free_port()), limits={"cache_bytes": 1_600_000}).client
+    for n in range(40):
+        client.start_rollout(tools=[tool(f"t{n}")]).finish()
+    assert 50_000 < scrape(port)["cache_bytes"] <= 100_000
 
 
 def test_a_paused_engine_does_not_fail_liveness(start, threads):

@@ -41,10 +41,13 @@ class ChatModel:
         return "default" in self._templates
 
     def chat(self, options_json: str, tools: list[Any], clock: float) -> Chat:
-        dialect = self.dialect(options_json, bool(tools))
-        if tools:
+        return self.chat_with(options_json, self.tokenizer.markers.hide_in(tools), clock)
+
+    def chat_with(self, options_json: str, hidden: list[Any], clock: float) -> Chat:
+        """Given tools with their markers hidden. Nothing changes them, so Chats can share them."""
+        dialect = self.dialect(options_json, bool(hidden))
+        if hidden:
             check_tools(dialect)
-        hidden = self.tokenizer.markers.hide_in(tools)
         schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in hidden}
         return Chat(self.tokenizer, dialect, self.variables(options_json, hidden, clock), schemas)
 

@@ -1,12 +1,13 @@
 """What a call needs from earlier ones, kept in memory as far as it fits.
 
-Everything here is immutable, committed, and keyed by the store's own keys. Any of it can be
-loaded again, so a restart or an eviction loses nothing.
+Everything here is immutable, committed, and keyed by the store's own keys or by its content. Any of
+it can be loaded again, so a restart or an eviction loses nothing.
 """
 
 import asyncio
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from cachetools import LRUCache
@@ -25,13 +26,17 @@ from compaction.store.rollouts import Row
 PARSED = 12
 _OVERHEAD = 4096
 _BOOKMARKS = object()
+_Sized = LRUCache[Hashable, tuple[Any, int]]
 
 
 class Cache:
     def __init__(self, db: Database, pins: Pins, most_bytes: int, metrics: Metrics) -> None:
         self._db, self._pins, self._metrics = db, pins, metrics
-        metrics.cache_bytes.set_function(lambda: self._items.currsize)
-        self._items: LRUCache[Hashable, tuple[Any, int]] = LRUCache(most_bytes, lambda i: i[1])
+        metrics.cache_bytes.set_function(lambda: self._items.currsize + self._tools.currsize)
+        # Tools outlive their rollouts, so they have a share of their own and push no context out.
+        share = most_bytes // 16
+        self._tools: _Sized = LRUCache(share, itemgetter(1))
+        self._items: _Sized = LRUCache(most_bytes - share, itemgetter(1))
 
     async def settings(self, row: Row) -> pb.RolloutSettings:
         settings: pb.RolloutSettings | None = self._get(row.identity)
@@ -41,10 +46,20 @@ class Cache:
             self._put(row.identity, settings, settings.ByteSize() + _OVERHEAD)
         return settings
 
+    async def tools(self, text: str) -> list[Any]:
+        """Rollouts that have the same tools share them, though each has a Chat, for its clock."""
+        tools: list[Any] | None = self._tools.get(text, (None, 0))[0] if text else []
+        if tools is None:
+            tools = await asyncio.to_thread(self._pins.tools, text)
+            with suppress(ValueError):  # They are larger than the share.
+                self._tools[text] = (tools, PARSED * len(text) + _OVERHEAD)
+        return tools
+
     async def chat(self, row: Row, settings: pb.RolloutSettings, tools_json: str | None) -> Chat:
         chat: Chat | None = self._get((row.identity, tools_json))
         if chat is None:
-            chat = await asyncio.to_thread(self._pins.chat, settings, tools_json)
+            tools = await self.tools(settings.tools_json if tools_json is None else tools_json)
+            chat = await asyncio.to_thread(self._pins.chat, settings, tools)
             size = PARSED * (settings.ByteSize() + len(tools_json or "")) + _OVERHEAD
             self._put((row.identity, tools_json), chat, size)
         return chat

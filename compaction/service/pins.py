@@ -29,11 +29,12 @@ class Pins:
     def defaults(self) -> pb.RolloutSettings:
         """What a rollout that asks for nothing gets. Some templates run only when given tools."""
         try:
-            return self.pin(pb.StartRolloutRequest())
+            return self.pin(pb.StartRolloutRequest(), [])
         except TemplateRefusedError:
-            return self.pin(pb.StartRolloutRequest(tools_json=json.dumps(samples.TOOLS)))
+            text = json.dumps(samples.TOOLS)
+            return self.pin(pb.StartRolloutRequest(tools_json=text), self.tools(text))
 
-    def pin(self, request: pb.StartRolloutRequest) -> pb.RolloutSettings:
+    def pin(self, request: pb.StartRolloutRequest, tools: list[Any]) -> pb.RolloutSettings:
         """Refuses here whatever would otherwise fail on the rollout's first call."""
         config = self._config
         options = template_options(config.chat_template_kwargs_json, self._limits)
@@ -56,7 +57,7 @@ class Pins:
         stops = settings.sampling.stop_token_ids
         checks.check_token_ids(stops, self._model.vocab_size, "sampling.stop_token_ids")
         if self._model.has_template or options or request.tools_json:
-            self.chat(settings, None)
+            self.chat(settings, tools)
         return settings
 
     async def fit(self, settings: pb.RolloutSettings, engine: Engine) -> None:
@@ -72,10 +73,15 @@ class Pins:
         tokenizer = self._model.tokenizer
         return len(tokenizer.encode(tokenizer.markers.hide(text)))
 
-    def chat(self, settings: pb.RolloutSettings, tools_json: str | None) -> Chat:
-        text = settings.tools_json if tools_json is None else tools_json
-        tools = checks.load_tools(text, self._limits)
-        return self._model.chat(settings.chat_template_kwargs_json, tools, settings.clock)
+    def tools(self, text: str) -> list[Any]:
+        """As `pin` and `chat` take them. This is nearly all the work of building a Chat."""
+        hidden: list[Any] = self._model.tokenizer.markers.hide_in(
+            checks.load_tools(text, self._limits)
+        )
+        return hidden
+
+    def chat(self, settings: pb.RolloutSettings, tools: list[Any]) -> Chat:
+        return self._model.chat_with(settings.chat_template_kwargs_json, tools, settings.clock)
 
     def require_same(self, settings: pb.RolloutSettings) -> None:
         for name, current in self._identity.items():

@@ -61,7 +61,8 @@ class Service:
         # A retry gets what was pinned, even if the server's defaults have changed since.
         settings = await self._db.peek(rollouts.started, request, digest)
         if settings is None:
-            pinned = await asyncio.to_thread(self._pins.pin, request)
+            tools = await self._cache.tools(request.tools_json)
+            pinned = await asyncio.to_thread(self._pins.pin, request, tools)
             await self._pins.fit(pinned, self._engine)
             settings = await self._db.write(rollouts.start, request, digest, pinned)
         http = self._access(request.rollout_id, settings)
