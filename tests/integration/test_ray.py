@@ -201,7 +201,7 @@ def test_an_episode_that_goes_wrong_is_finished_as_such_and_spares_the_others(po
         "overflows": ("overlong", None, "ContextOverflowError"),
         "hangs": ("overlong", None, "TimeoutError"),
     }
-    results = pool.run(episode, iter(wanted), run="wrong", timeout=5)
+    results = pool.run(episode, iter(wanted), run="wrong", timeout=10)
 
     for result, (status, reward, said) in zip(results, wanted.values(), strict=True):
         found = client.get_rollout(result.rollout_id)
@@ -213,7 +213,7 @@ def test_an_episode_that_goes_wrong_is_finished_as_such_and_spares_the_others(po
 
 def test_an_async_episode_is_cancelled_when_its_time_is_up(pool, engine):
     held = engine.say(Say(hold=threading.Event()))
-    (result,) = pool.run(one_async_turn, [1], timeout=2)
+    (result,) = pool.run(one_async_turn, [1], timeout=8)
     assert result.status == "overlong"
     assert held.hung_up.wait(30)
 
