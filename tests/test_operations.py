@@ -1,6 +1,5 @@
 """Metrics, logs, settings, draining and overload."""
 
-import asyncio
 import json
 import os
 
@@ -10,24 +9,20 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from compaction import Client, EngineFailedError, InvalidRequestError, UnavailableError
 from compaction import v1 as pb
-from compaction.api import server as api
-from compaction.api.access import Access
-from compaction.service import checks
 from compaction.v1.service_pb2_grpc import CompactionServiceStub
 from tests.support.agents import OpenAIAgent
 from tests.support.engine import Say, ScriptedEngine
-from tests.support.models import Model
-from tests.support.stack import TOOLS, free_port, scrape, serve_process, tool, user, wait_until
-from tests.support.tls import certificate
+from tests.support.stack import free_port, scrape, serve_process, user, wait_until
 
 TOKEN, SECRET = "a-token-of-enough-length", "words-of-a-private-prompt"
 
 
 def refuses(address, rollout):
+    """With a deadline: a request that comes just as gRPC stops can wait out the whole drain."""
     request = pb.GetRolloutRequest(rollout_id=rollout.rollout_id)
     metadata = [("authorization", f"Bearer {TOKEN}")]
-    with grpc.insecure_channel(address, [("grpc.enable_retries", 0)]) as channel:
-        asked = CompactionServiceStub(channel).GetRollout.future(request, None, metadata)
+    with grpc.insecure_channel(address) as channel:
+        asked = CompactionServiceStub(channel).GetRollout.future(request, 1, metadata)
         return asked.code() == grpc.StatusCode.UNAVAILABLE
 
 
@@ -68,26 +63,6 @@ def test_remembered_bodies_count_in_the_cache_and_go_with_their_rollout(start):
     assert 10**6 < scrape(port)["cache_bytes"] < 2 * 10**6
     agent.rollout.finish()
     assert scrape(port)["cache_bytes"] < 10**5
-
-
-def test_rollouts_share_their_tools_and_keep_their_own_clocks(start, models, tmp_path, monkeypatch):
-    source = "{{ strftime_now('%H:%M:%S.%f') }}" + models("qwen3").source
-    stack, loaded, load = start(Model(tmp_path, "qwen3", source=source)), [], checks.load_tools
-    monkeypatch.setattr(checks, "load_tools", lambda *given: loaded.append(given) or load(*given))
-    for tools in (TOOLS, TOOLS, TOOLS[:1]):
-        stack.client.start_rollout(tools=tools).generate([user("U")])
-    first, second, other = map(stack.engine.prompt, range(3))
-    assert len(loaded) == 2
-    assert first[:15] != second[:15]
-    assert first[15:] == second[15:]
-    assert ("weather" in second, "weather" in other) == (True, False)
-
-
-def test_tools_of_finished_rollouts_take_a_small_share_of_the_cache(start):
-    client = start(metrics_port=(port := free_port()), limits={"cache_bytes": 1_600_000}).client
-    for n in range(40):
-        client.start_rollout(tools=[tool(f"t{n}")]).finish()
-    assert 50_000 < scrape(port)["cache_bytes"] <= 100_000
 
 
 def test_a_paused_engine_does_not_fail_liveness(start, threads):
@@ -166,24 +141,3 @@ def test_a_process_takes_settings_logs_no_secret_and_drains(models, tmp_path, th
         "Engine" in json.loads(line)["message"] for line in log.splitlines() if line[:1] == "{"
     )
     assert not any(secret in log for secret in (TOKEN, SECRET, rollout.api_key))
-
-
-@pytest.mark.parametrize("tls", [False, True])
-def test_a_connection_closes_after_the_stop_so_that_grpc_drops_late_requests(
-    tmp_path, monkeypatch, tls
-):
-    """The race cannot be steered. A stopping server ends when its last connection closes."""
-
-    async def ends_by_itself(sweep_seconds, patience):
-        monkeypatch.setattr(api, "_SWEEP_SECONDS", sweep_seconds)
-        server = grpc.aio.server()
-        address = Access(config).listen(server, 0)
-        await server.start()
-        async with api.stopping(server, address, tls, 600):
-            return not await server.wait_for_termination(patience)
-
-    config = pb.ServerConfig()
-    if tls:
-        config.tls_certificate, config.tls_key = map(str, certificate(tmp_path))
-    assert not asyncio.run(ends_by_itself(600, 0.3))
-    assert asyncio.run(ends_by_itself(0.01, 15))

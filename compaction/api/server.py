@@ -4,7 +4,7 @@ import asyncio
 import logging
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import grpc
@@ -24,7 +24,6 @@ _http_logger = logging.getLogger(f"{__name__}.http")
 
 # With the grace, this fits the 30 s that Kubernetes gives a pod by default.
 _DRAIN_SECONDS, _GRACE_SECONDS = 25, 2
-_SWEEP_SECONDS = 0.25
 _BACKLOG = 4096
 _OPTIONS = {
     # By default a second server on the port would silently take half of the connections.
@@ -67,43 +66,15 @@ async def serving(config: pb.ServerConfig, module: Any = None) -> AsyncIterator[
         finally:
             seconds = config.drain_seconds if config.HasField("drain_seconds") else _DRAIN_SECONDS
             await checker.enter_graceful_shutdown()
-            async with stopping(server, address, access.tls is not None, seconds):
-                for door in doors:
-                    await door.stop()
-                await service.drain(seconds)
-                await service.stop()
-
-
-@asynccontextmanager
-async def stopping(
-    server: grpc.aio.Server, address: str, tls: bool, seconds: float
-) -> AsyncIterator[None]:
-    """Takes no new request, and tells clients to connect again, perhaps elsewhere. Requests under
-    way go on during the block, which may take `seconds`, and for a short grace.
-
-    gRPC can queue a request that comes at this instant just after it has emptied the queue, and
-    Python never sees it. It empties the queue again whenever a connection closes, so we close one.
-    """
-    with ExitStack() as spare:
-        with suppress(OSError):  # The server must stop all the same.
-            await asyncio.wait_for(_connect(address, tls, spare), _GRACE_SECONDS)
-        closing = asyncio.create_task(server.stop(seconds + _GRACE_SECONDS))
-        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, spare.close)
-        yield
-    await asyncio.gather(server.stop(_GRACE_SECONDS), closing)
-
-
-async def _connect(address: str, tls: bool, stack: ExitStack) -> None:
-    """To ourselves. It sends nothing, so it need not know whom it reached."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
-    host, _, port = address.rpartition(":")
-    reader, writer = await asyncio.open_connection(
-        host.strip("[]"), int(port), ssl=context if tls else None
-    )
-    stack.callback(lambda: writer.transport.abort())  # A writer that is let go closes itself.
-    await reader.read(1)  # gRPC greets a connection once it counts it.
+            # This takes no new request, and tells clients to connect again, perhaps elsewhere.
+            # gRPC can queue one that comes at this instant just after it has emptied the queue,
+            # which it empties again only when a connection closes. Python never sees that request.
+            closing = asyncio.create_task(server.stop(seconds + _GRACE_SECONDS))
+            for door in doors:
+                await door.stop()
+            await service.drain(seconds)
+            await service.stop()
+            await asyncio.gather(server.stop(_GRACE_SECONDS), closing)
 
 
 def _grpc_server(service: Service, access: Access) -> tuple[grpc.aio.Server, Any]:
