@@ -274,7 +274,7 @@ def test_a_string_is_not_read_again_at_every_alias(places, monkeypatch):
         ("a.sh", "x".encode("utf-16"), "utf-8"),
         ("a.yaml", b"defaults: gone.yaml", "gone.yaml, which is not a file"),
         ("a.yaml", b"defaults: a.yaml", "circle"),
-        ("a.json", b"[" * 5000, "recursion"),
+        ("a.json", b"[" * 1_000_000, "recursion"),
         ("a.json", b"{}" + b"/* " * 1_000_000, "Extra data"),
         ("a.json", b'\\"' * 1_000_000, "line 1"),
         ("a.toml", b"a." * 1000 + b"a = 1", "200 parts"),

@@ -93,8 +93,8 @@ def test_every_attribute_of_a_trace_has_a_column():
         "image_options",
         "oldest_version",
     }
-    assert attributes(Span) == set(rows.SCHEMA.field("spans").type.value_type.names)
-    assert attributes(Boundary) <= set(rows.SCHEMA.field("boundary").type.names)
+    assert attributes(Span) == {f.name for f in rows.SCHEMA.field("spans").type.value_type}
+    assert attributes(Boundary) <= {f.name for f in rows.SCHEMA.field("boundary").type}
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])

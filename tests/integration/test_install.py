@@ -5,9 +5,14 @@ import subprocess
 import sys
 import venv
 
+import pyarrow.parquet
 import pytest
 
+from compaction import Client
+from tests.support.agents import AGENTS, finished, said
+from tests.support.engine import ScriptedEngine
 from tests.support.models import ROOT
+from tests.support.stack import Stack, serve_process
 
 WORKER = """
 import importlib.util, sys
@@ -61,3 +66,26 @@ def test_the_base_install_is_a_working_sdk_and_linter(tmp_path, wheel, qwen, pro
     assert environment.run("python", "-c", WORKER, qwen.address) == "Fine.\n"
     assert "clear_thinking" in environment.run("compaction", "check", "recipe.yaml", status=1)
     assert "compaction-service[server]" in environment.run("compaction", "serve", status=2)
+
+
+def test_the_oldest_allowed_libraries_serve_and_export(tmp_path, wheel, models, postgres):
+    bounds = re.findall(r'"([\w-]+)(?:\[\w+])?>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+    (tmp_path / "oldest.txt").write_text("".join(f"{name}=={at}\n" for name, at in bounds))
+    environment, model = Environment(tmp_path), models("qwen3")
+    environment.run("pip", "install", "-c", "oldest.txt", f"{wheel}[postgres,export]")
+    assert f"aiohttp=={dict(bounds)['aiohttp']}" in environment.run("pip", "freeze")
+
+    options = ["--model", model.folder, "--store", postgres.database(), "--port=0", "--http-port=0"]
+    python = tmp_path / "venv/bin/python"
+    with (
+        ScriptedEngine(model) as engine,
+        serve_process(*options, "--engine", engine.url, python=python) as server,
+        Client(server.address) as client,
+    ):
+        for kind in AGENTS:
+            agent = kind(client.start_rollout())
+            engine.say(said("", "a.py"), said("<tool_call>\nno JSON\n</tool_call>"))
+            assert [len(agent.step().calls) for _ in range(2)] == [1, 0]
+            finished(Stack(model, engine, server.address, client, None), agent.rollout)
+        environment.run("compaction", "export", "a.parquet", "--address", server.address)
+    assert pyarrow.parquet.read_table(tmp_path / "a.parquet")["reward"].to_pylist() == [1, 1]

@@ -81,9 +81,9 @@ def running(model, engine, store, **settings):
 
 
 @contextmanager
-def serve_process(*arguments, env=None):
+def serve_process(*arguments, env=None, python=sys.executable):
     """`compaction serve`, once it takes requests. The process has an `address`."""
-    command = [sys.executable, "-m", "compaction", "serve", *map(str, arguments)]
+    command = [python, "-m", "compaction", "serve", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             line = process.stdout.readline()
