@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import as_completed
 
 import grpc
 import pytest
@@ -79,16 +80,16 @@ def test_a_paused_engine_does_not_fail_liveness(start, threads):
 
 @pytest.mark.parametrize("limit", [{"calls_waiting": 1}, {"bytes_waiting": 1500}])
 def test_overload_queues_and_then_refuses(start, threads, limit):
-    stack = start(limits={"calls_in_flight": 1, **limit}, metrics_port=(port := free_port()))
+    stack = start(limits={"calls_in_flight": 1, **limit})
     slow, question = stack.engine.held(), [user("U " * 500)]
-    calls = [threads.submit(stack.client.start_rollout().generate, question) for _ in range(2)]
-    wait_until(lambda: slow.started.is_set() and scrape(port)["calls_in_flight"] == 2)
-    third = stack.client.start_rollout()
+    rollouts = [stack.client.start_rollout() for _ in range(3)]
+    calls = {threads.submit(rollout.generate, question): rollout for rollout in rollouts}
+    refused = next(as_completed(calls))
     with pytest.raises(UnavailableError, match=next(iter(limit))):
-        third.generate(question)
+        refused.result()
     slow.hold.set()
-    assert sorted(call.result().content for call in calls) == ["Fine.", "Slow."]
-    assert third.generate(question).content == "Fine."
+    assert sorted(call.result().content for call in calls.keys() - {refused}) == ["Fine.", "Slow."]
+    assert calls[refused].generate(question).content == "Fine."
 
 
 def test_a_call_that_waits_its_turn_has_not_loaded_its_context(start, threads):
