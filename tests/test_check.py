@@ -102,6 +102,9 @@ RECIPES = [
     ("a.sh", "n=$((1<<EOFS))\ncat <<EOF\nkw.FLAG=true\nEOF\npython t.py FLAG=VALUE", 5),
     ("a.sh", "cat <<-A\n\tA\ncat <<A >c.yaml\nFLAG: VALUE\nA\ncat <<A\n", 4),
     ("a.sh", "n=$((1<<k))\npython t.py FLAG=VALUE", 2),
+    ("a.sh", 'python - <<PY\nc["clear_thinking"]=False;c["FLAG"]=VALUE\nPY', 2),
+    ("a.yaml", 'kw: |\n  {\\"stop\\": \\" #\\", \\"FLAG\\": VALUE, "b": 1}', 2),
+    ("a.sh", 'KW="${KW:-"{\\"FLAG\\": VALUE}"}"', 1),
     ("launch", "python t.py FLAG=VALUE", 1),
 ]
 
@@ -236,6 +239,7 @@ DEGENERATE = {
     "open Jinja.sh": lambda: "x 'FLAG " + "{%" * 500_000 + "'",
     "escaped quotes.sh": lambda: "x 'FLAG " + '\\"' * 200_000 + "'",
     "flags in one word.sh": lambda: "x '" + "FLAG=" * 50_000 + " y'",
+    "statements on one line.sh": lambda: "x '" + "FLAG=a b;" * 50_000 + "'",
     "a value in base 60.yaml": lambda: "a: 1" + ":1" * 1000 + ".0",
     "an open choice.yaml": lambda: "defaults: [override g: '" + "${" * 300_000 + "']",
 }
@@ -255,6 +259,15 @@ def test_an_interpolation_that_never_ends_is_a_finding(places):
 def test_variables_expand_to_a_bounded_multiple_of_the_script():
     script = "A=" + "x" * 10_000 + "\nrun " + "$A" * 10_000
     assert sum(len(word) for words in commands(script) for word in words) < 102 * len(script)
+
+
+@pytest.mark.parametrize(
+    ("value", "found"),
+    [("'+FLAG=${.v}'", True), ("{FLAG: '${..v}'}", True), ("{FLAG: '${v}'}", False)],
+)
+def test_a_relative_value_is_not_known_at_aliases_that_are_not_visited(places, value, found):
+    uses = "".join(f"a{n}: {{v: {n == 99}, k: *x}}\n" for n in range(100))
+    assert places({"a.yaml": f"x: &x {value}\nv: false\n{uses}"}) == ["a.yaml:1"] * found
 
 
 def test_a_string_is_not_read_again_at_every_alias(places, monkeypatch):

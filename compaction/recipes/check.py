@@ -16,7 +16,7 @@ from compaction.recipes.tree import SUFFIXES, UNREADABLE, Node, children, parse
 
 _PROSE_KEYS = {"description", "help", "doc", "note", "notes", "comment", "_comment"}
 # A relative interpolation can differ at each alias of a value, but aliases can nest into
-# billions of places, so only the first few are visited.
+# billions of places, so only the first few are visited. The last of those stands for the rest.
 _MAX_VISITS = 32
 
 
@@ -79,6 +79,8 @@ def _walk(
     if is_prose or visits[id(node.value)] == _MAX_VISITS or any(node.value is up for up in scope):
         return
     visits[id(node.value)] += 1
+    if visits[id(node.value)] == _MAX_VISITS:
+        scope = (*scope[:1], *[UNKNOWN] * (len(scope) - 1))
     if isinstance(node.value, str):
         for flag, line, value in in_string(node.value):
             yield _dotted(*keys, flag), Node(value, node.path, line), scope or (UNKNOWN,)

@@ -8,14 +8,15 @@ from compaction.recipes.shell import commands
 from compaction.recipes.source import STAMPED, UNKNOWN, literal
 
 _FLAG = STAMPED.pattern
-_VALUE = r"""(?P<value>"[^"]*"|'[^']*'|\$\{[^{}]*\}|[^\s,}\]]+(?:,(?i:true|false)\b)*)"""
+_VALUE = r"""(?P<value>"[^"]*"|'[^']*'|\$\{[^{}]*\}|[^\s,;}\]]+(?:,(?i:true|false)\b)*)"""
 _FORMS = [
     re.compile(form, re.MULTILINE)
     for form in (
         # {"flag": value}, {flag: value}, or a line of YAML
         rf"""(?:^[ \t]*|(?<!\$)[{{,]\s*)\\*["']?(?:\w+\.)*{_FLAG}\\*["']?\s*:\s*{_VALUE}""",
         # +a.flag=value, but not Hydra's deletion, ~a.flag=value
-        rf"""^[ \t]*(?!~)(?>\S*?{_FLAG}["'\]]*[ \t]*=(?!=))[ \t]*{_VALUE}(?=[ \t]*(?:$|[,}}]))""",
+        rf"""(?:^|;)[ \t]*+(?!~)(?>[^\s;]*?{_FLAG}["'\]]*[ \t]*=(?!=))"""
+        rf"""[ \t]*{_VALUE}(?=[ \t]*(?:$|[,;}}]))""",
         # --a.flag value
         rf"^--[\w.-]*{_FLAG}(?:$| (?!-){_VALUE}| -)",
     )
@@ -23,9 +24,10 @@ _FORMS = [
 _DATA = re.compile(r"""\s*(?:\S*=)?['"]?[{\[]""")
 _COMMAND = re.compile(r"\.(?:py|sh)\b|\bpython|(?:^|\s)(?:--|\+)\w|\w\.\w+=|^\w+=\S+\s+\w+=")
 _JINJA_OR_COMMENT = re.compile(
-    r"""\{%(?:(?!\{%).)*?%\}|(?<!\\)("(?:\\.|[^"\\\n])*")|(?<!\S)#[^\n]*""", re.DOTALL
+    r"""\{%(?:(?!\{%).)*?%\}|(?<!\\)(\\"[^"\\\n]*\\"|"(?:\\.|[^"\\\n])*")|(?<!\S)#[^\n]*""",
+    re.DOTALL,
 )
-_AWAITS_VALUE = re.compile(rf"{_FLAG}\]?:?$")
+_AWAITS_VALUE = re.compile(rf'{_FLAG}(?:\]?:?|":)$')
 
 
 class Mention(NamedTuple):
