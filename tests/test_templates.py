@@ -392,6 +392,12 @@ def test_a_template_that_runs_only_with_tools_can_be_served(start, models, tmp_p
     assert [rollout.generate([user("U")]).content for _ in range(2)] == ["Fine."] * 2
 
 
+def test_a_template_that_writes_into_its_tools_is_refused(start, models, tmp_path):
+    write = "{% for t in tools or [] %}{% set t.note %}{{ t.note }}!{% endset %}{% endfor %}"
+    with pytest.raises(TemplateRefusedError, match="changes the tools"):
+        start(Model(tmp_path, "qwen3", source=models("qwen3").source + write))
+
+
 def test_a_reply_that_was_all_reasoning_can_lose_it_where_empty_replies_are_refused(start):
     stack = start("mistral_large_4")
     stack.engine.say("[THINK]R[/THINK]</s>")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
@@ -64,8 +65,13 @@ class ChatModel:
             parser=Parser(REASONING_FORMATS[0], NO_CALLS),
             stops=frozenset(known[stop] for stop in self.stop_ids if stop in known),
         )
-        variables = self.variables(options_json, samples.TOOLS if with_tools else [], time.time())
-        return probe(dialect, variables, json.loads(options_json or "{}"), self._reply_format)
+        tools = deepcopy(samples.TOOLS)
+        variables = self.variables(options_json, tools if with_tools else [], time.time())
+        dialect = probe(dialect, variables, json.loads(options_json or "{}"), self._reply_format)
+        # Jinja's sandbox lets a `set` block write into any dict, and rollouts share their tools.
+        if tools != samples.TOOLS:
+            raise TemplateRefusedError("The chat template changes the tools that it is given.")
+        return dialect
 
     def variables(self, options_json: str, tools: list[Any], clock: float) -> dict[str, Any]:
         options = json.loads(options_json or "{}")
