@@ -15,6 +15,10 @@ from compaction.service.generation import Generator, Parts
 from compaction.service.passes import Pass
 from compaction.service.prompts import Draft
 from compaction.service.summary import Summary, write_summary
+from compaction.service.threads import in_thread_if
+
+# A pass begins by parsing the whole history. This many entries take about a millisecond.
+_INLINE_ENTRIES = 1000
 
 
 @dataclass
@@ -38,7 +42,8 @@ class Compactor:
             strategy, trigger = settings.strategy, self._due(parts, settings, draft)
         if not (trigger and self.parent.history):
             return draft
-        one_pass = Pass(chat, self.parent, draft, trigger, parts.limits)
+        long = len(self.parent.history) > _INLINE_ENTRIES
+        one_pass = await in_thread_if(long, Pass, chat, self.parent, draft, trigger, parts.limits)
         for step in strategy.steps:
             text = await self._summary(one_pass, step)
             changed = await asyncio.to_thread(one_pass.apply, step, text)
