@@ -20,16 +20,15 @@ _PREFILL_TOKENS = 1024
 
 
 def load_model(name: str, has_vision: bool = False) -> Any:
-    """In float32 on a CPU, where it is as fast as anything, and in its own type on a GPU."""
-    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
+    """On a GPU if there is one. In float32, since bfloat16's rounding would hide a wrong token."""
     kind = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     try:
-        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        model = kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
         raise InvalidRequestError(
             f"transformers cannot load {name!r}: {error} To use a server, pass --engine."
         ) from error
-    return model.to(device).eval()
 
 
 def window_of(model: Any) -> int:
