@@ -2,7 +2,8 @@
 
 Everyone gets the same bytes. Logprobs name their tokens as `token_id:N`, the one shape that
 every peer accepts. `POST /script` sets the reply, and `GET /log` gives and clears a checksum of
-each prompt, with the seconds that the engine spent on it.
+each prompt, with the seconds that the engine spent on it. `GET /waiting` counts the generations
+that are taking their time.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ LOGPROB = -0.2183503657579422
 
 class Engine:
     def __init__(self, folder):
-        self._folder, self._log = folder, []
+        self._folder, self._log, self._waiting = folder, [], 0
 
     async def script(self, request):
         """`ids` are sampled, and the chat route parses them as `message`. A generation takes
@@ -41,6 +42,9 @@ class Engine:
         log, self._log = self._log, []
         return web.json_response(log)
 
+    async def waiting(self, _):
+        return web.json_response(self._waiting)
+
     async def generate(self, request):
         body, began = await request.read(), time.perf_counter()
         start = body.index(b"[", body.index(b'"token_ids"')) + 1
@@ -48,7 +52,9 @@ class Engine:
         if b'"top_k":1,' in body[:start]:  # The service's probe of the logprob mode.
             return _respond(self._probed, prompt)
         if self._seconds:
+            self._waiting += 1
             await asyncio.sleep(self._seconds * random.uniform(0.5, 1.5))
+            self._waiting -= 1
         return self._logged(_respond(self._sampled, prompt), prompt, began)
 
     async def chat(self, request):
@@ -94,6 +100,7 @@ async def main(folder):
             web.get("/v1/models", _models),
             web.get("/health", _models),
             web.get("/log", engine.log),
+            web.get("/waiting", engine.waiting),
             web.post("/script", engine.script),
             web.post("/inference/v1/generate", engine.generate),
             web.post("/v1/chat/completions", engine.chat),

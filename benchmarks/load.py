@@ -57,6 +57,21 @@ class Bench:
     async def finished(self, turns):
         await (await self.played(turns)).rollout.finish(reward=1.0)
 
+    @asynccontextmanager
+    async def beside(self, many):
+        """So many other rollouts have a call in the engine meanwhile."""
+        agents = await asyncio.gather(*(self.played(1) for _ in range(many)))
+        self.engine.script(self.reply, seconds=3600)
+        calls = [asyncio.create_task(agent.generate("Done.")) for agent in agents]
+        while self.engine.waiting() < many:
+            assert not any(call.done() for call in calls)
+            await asyncio.sleep(0.1)
+        self.engine.script(self.reply)
+        yield
+        assert not any(call.done() for call in calls)
+        await asyncio.gather(*(agent.rollout.finish() for agent in agents))
+        await asyncio.gather(*calls, return_exceptions=True)  # Finishing cancels them.
+
 
 async def in_flight(bench, many, rounds):
     async def play(agent):
@@ -102,25 +117,23 @@ async def holds(bench, many, rounds):
     async with bench.serving("holds.db"):
         cold = [(await bench.played(workload.TURNS)).rollout.rollout_id for _ in range(rounds)]
     async with bench.serving("holds.db", "benchmarks.watched"):
-        for rollout_id in cold:
-            with step("nothing, for 0.2 s"):
-                await asyncio.sleep(0.2)
-            with step("a cold resume at 128k, and its call"):
-                await SdkAgent(await bench.client.resume_rollout(rollout_id)).generate("Done.")
-            await _sdk_steps(bench, step)
-            await _http_steps(bench, step)
-            with step("ListTraces"):
-                assert [trace async for trace in bench.client.list_traces()]
-            with step("`compaction export`"):
-                file = bench.folder / "traces.parquet"
-                command("export", file, "--overwrite", "--address", bench.process.address)
+        async with bench.beside(many):
+            for rollout_id in cold:
+                with step("nothing, for 0.2 s"):
+                    await asyncio.sleep(0.2)
+                await _sdk_steps(bench, step, rollout_id)
+                await _http_steps(bench, step)
+                await _reading_steps(bench, step)
         with step(f"{many:,} rollouts that start at once, and make two calls"):
             await asyncio.gather(*(bench.finished(2) for _ in range(many)))
     rows = [[label, spread(ms), f"{max(ms) / 50:.2f}"] for label, ms in found.items()]
-    table("The longest hold of the event loop", ["during", "ms", "highest / 50 ms"], rows)
+    title = f"The longest hold of the event loop, with {many:,} rollouts in flight"
+    table(title, ["during", "ms", "highest / 50 ms"], rows)
 
 
-async def _sdk_steps(bench, step):
+async def _sdk_steps(bench, step, cold_id):
+    with step("a cold resume at 128k, and its call"):
+        await SdkAgent(await bench.client.resume_rollout(cold_id)).generate("Done.")
     for one in COMPACTIONS:
         rollout = (await bench.played(workload.TURNS)).rollout
         new = workload.answer(rollout.last_reply, "Done.")
@@ -143,6 +156,14 @@ async def _http_steps(bench, step):
     stranger = OpenAiAgent(bench.session, rollout.openai_base_url, rollout.api_key, agent.history)
     with step("an OpenAI request of 128k that is all new"):
         await stranger.generate(None)
+
+
+async def _reading_steps(bench, step):
+    with step("ListTraces"):
+        assert [trace async for trace in bench.client.list_traces()]
+    with step("`compaction export`"):
+        file = bench.folder / "traces.parquet"
+        command("export", file, "--overwrite", "--address", bench.process.address)
 
 
 async def reading(bench, episodes):

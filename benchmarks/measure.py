@@ -83,7 +83,13 @@ class Engine:
         urlopen(f"{self.url}/script", json.encode({"ids": ids, **more})).close()
 
     def log(self):
-        with urlopen(f"{self.url}/log") as response:
+        return self._get("log")
+
+    def waiting(self):
+        return self._get("waiting")
+
+    def _get(self, route):
+        with urlopen(f"{self.url}/{route}") as response:
             return json.decode(response.read())
 
 
