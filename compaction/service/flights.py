@@ -71,8 +71,10 @@ class Flights:
         self._by_rollout[rollout_id].pop(call_id).landed.set()
         if not self._by_rollout[rollout_id]:
             del self._by_rollout[rollout_id]
-        if not task.cancelled():
-            task.exception()  # Nobody may be waiting any more, which is not worth a warning.
+        # Nobody may be waiting any more, which is not worth a warning. And until it is asked, a
+        # cancelled task keeps its frames, with the prompt.
+        with suppress(asyncio.CancelledError):
+            task.exception()
 
 
 def require_same_request(call_id: str, first: bytes | None, second: bytes) -> None:

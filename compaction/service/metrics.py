@@ -52,15 +52,17 @@ class Metrics:
 
     def failed(self, error: Exception) -> CompactionError:
         """Counts a request's error, and returns what its client may be told."""
-        if not isinstance(error, CompactionError):
+        if isinstance(error, CompactionError):
+            told = error
+        else:
             # Without its message, which may quote a prompt.
             where = "".join(traceback.format_tb(error.__traceback__))
             logger.error("A request failed with %s:\n%s", type(error).__name__, where)
-            error = CompactionError(
-                f"A fault in the service ({type(error).__name__}); see its log."
-            )
-        self._errors.labels(error.reason).inc()
-        return error
+            told = CompactionError(f"A fault in the service ({type(error).__name__}); see its log.")
+        # Its frames hold the prompt, in a cycle that could last until a full collection.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        self._errors.labels(told.reason).inc()
+        return told
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"compaction_{name}", meaning, labels, registry=self.registry)
