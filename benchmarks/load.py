@@ -117,15 +117,16 @@ async def holds(bench, many, rounds):
     async with bench.serving("holds.db"):
         cold = [(await bench.played(workload.TURNS)).rollout.rollout_id for _ in range(rounds)]
     async with bench.serving("holds.db", "benchmarks.watched"):
+        with step(f"{many:,} rollouts that start at once, and make two calls"):
+            await asyncio.gather(*(bench.finished(2) for _ in range(many)))
         async with bench.beside(many):
+            found[f"{many:,} calls that pile up in a slow engine"].append(tell(bench.process, None))
             for rollout_id in cold:
                 with step("nothing, for 0.2 s"):
                     await asyncio.sleep(0.2)
                 await _sdk_steps(bench, step, rollout_id)
                 await _http_steps(bench, step)
                 await _reading_steps(bench, step)
-        with step(f"{many:,} rollouts that start at once, and make two calls"):
-            await asyncio.gather(*(bench.finished(2) for _ in range(many)))
     rows = [[label, spread(ms), f"{max(ms) / 50:.2f}"] for label, ms in found.items()]
     title = f"The longest hold of the event loop, with {many:,} rollouts in flight"
     table(title, ["during", "ms", "highest / 50 ms"], rows)
