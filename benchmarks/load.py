@@ -120,7 +120,7 @@ async def holds(bench, many, rounds):
         with step(f"{many:,} rollouts that start at once, and make two calls"):
             await asyncio.gather(*(bench.finished(2) for _ in range(many)))
         async with bench.beside(many):
-            found[f"{many:,} calls that pile up in a slow engine"].append(tell(bench.process, None))
+            found["the same, if the second calls pile up"].append(tell(bench.process, None))
             for rollout_id in cold:
                 with step("nothing, for 0.2 s"):
                     await asyncio.sleep(0.2)

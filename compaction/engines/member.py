@@ -48,6 +48,7 @@ class Member:
             raise
         finally:
             self._generations.discard(generation)
+            del generation  # Its task's error leads back here, a cycle that would keep the prompt.
 
     async def close_when_idle(self) -> None:
         try:

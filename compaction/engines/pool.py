@@ -74,18 +74,21 @@ class Pool:
     async def generate(self, prompt: Prompt, sampling: pb.Sampling, job: Job) -> Sample:
         failure: Exception = UnavailableError("The service has no engine. Add one.")
         tried: list[Member] = []
-        while len(tried) < _TRIES and (member := self._choose(job, tried)):
-            tried.append(member)
-            try:
-                sample = await member.generate(prompt, sampling, job)
-            except (UnavailableError, EngineFailedError) as error:
-                # A pause ends, so it is worth waiting for whatever the others said.
-                failure = failure if isinstance(failure, PausedError) else error
-                await job.confirm()
-            else:
-                self._homes[job.rollout_id] = member.url
-                return sample
-        raise failure
+        try:
+            while len(tried) < _TRIES and (member := self._choose(job, tried)):
+                tried.append(member)
+                try:
+                    sample = await member.generate(prompt, sampling, job)
+                except (UnavailableError, EngineFailedError) as error:
+                    # A pause ends, so it is worth waiting for whatever the others said.
+                    failure = failure if isinstance(failure, PausedError) else error
+                    await job.confirm()
+                else:
+                    self._homes[job.rollout_id] = member.url
+                    return sample
+            raise failure
+        finally:
+            del failure  # Its traceback leads back here, and that cycle would keep the prompt.
 
     async def close(self) -> None:
         for task in self._leaving:
