@@ -26,7 +26,7 @@ def prompts_in_cycles():
 
 def test_a_failed_call_lets_go_of_its_prompt(qwen, prompts_in_cycles):
     for _ in range(3):
-        qwen.engine.script.append(Say(status=500))
+        qwen.engine.say(Say(status=500))
         with pytest.raises(EngineFailedError):
             qwen.client.start_rollout().generate([user("U")])
     assert prompts_in_cycles() == 0
@@ -70,7 +70,7 @@ def test_so_does_one_that_a_second_engine_answers(models, tmp_path, prompts_in_c
         running(model, one, tmp_path / "a.db", engines=[one.url, other.url]) as stack,
     ):
         other.script = one.script
-        one.script.append(Say(status=500))
+        one.say(Say(status=500))
         assert stack.client.start_rollout().generate([user("U")]).content
         assert not one.script
         assert prompts_in_cycles() == 0
